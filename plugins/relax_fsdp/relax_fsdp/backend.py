@@ -1,0 +1,180 @@
+"""Micro-batches in, updated weights out."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from relax_core import option
+from relax_core.interfaces.backend import Backend, BackendFactory, Objective
+from relax_core.job import Job
+from relax_core.modeling.compiling import compile_blocks
+from relax_core.modeling.forest import filler
+from relax_core.modeling.heads import Head
+from relax_core.modeling.placement import free_gpu_bytes
+from relax_core.modeling.scorer import Scorer
+from relax_core.samples import Batch, Sample, micro_batches
+from relax_fsdp.precision import Layout, Local, Sharded
+
+# Larger micro-batches than these are no faster.
+CPU_TOKENS, GPU_TOKENS = 2048, 8192
+# The share of free GPU memory that activations may take. The rest is for the head and the engine.
+ACTIVATION_SHARE = 0.3
+
+
+@dataclass
+class Fsdp(BackendFactory):
+    micro_batch_tokens: int | None = option(None, "Tokens in a micro-batch. Default: by free memory.", at_least=1)
+    activation_checkpointing: bool = option(
+        False, "Recompute each block in the backward pass. A sample over the token budget always is."
+    )
+
+    def start(self, job: Job, head: Head, *, reference: bool = False) -> Backend:
+        return FsdpBackend(self, job, head, reference)
+
+
+class FsdpBackend(Backend):
+    def __init__(self, settings: Fsdp, job: Job, head: Head, reference: bool) -> None:
+        self._job, self._settings = job, settings
+        self._model = job.bridge.load(job.config.model.path)
+        self._adapters = None
+        if job.config.model.lora.rank:
+            from relax_fsdp.lora import Adapters
+
+            self._adapters = Adapters(self._model, job)
+        self._reference = self._load_reference(head) if reference else None
+        self._scorer = Scorer(self._model, head, job.device, compiles=job.compiles)
+        self._layout = _lay_out(self._scorer, job)
+        self._recomputes = False
+        for block in self._model.blocks():
+            block.forward = partial(self._run_block, block.forward)
+
+        optim = job.config.optim
+        self._optimizer = torch.optim.AdamW(
+            self._layout.masters, betas=(optim.beta1, optim.beta2), weight_decay=optim.weight_decay, fused=True
+        )
+        # Allocated now rather than at the first update, so that whatever is sized by free memory sees them.
+        for master in self._layout.masters:
+            master.grad = torch.zeros_like(master)
+            moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[master] = {"step": torch.zeros((), device=job.device), **moments}
+        self._gradient_is_finite = True
+        fitting = self._warm_up() if job.on_gpu else CPU_TOKENS
+        self.budget = settings.micro_batch_tokens or fitting
+
+    @torch.no_grad()
+    def predict(self, groups: Iterable[Sequence[Sample]], output: str) -> list[NDArray[np.float32]]:
+        predictions = []
+        for samples in self._in_step(groups):
+            rows = self._scorer(samples or _filler_samples(1))[output].cpu().numpy()
+            predictions += [row[: sample.steps] for row, sample in zip(rows, samples, strict=False)]
+        return predictions
+
+    def accumulate(self, groups: Iterable[Sequence[Sample]], objective: Objective) -> None:
+        for samples in self._in_step(groups):
+            outputs = self._forward(samples or _filler_samples(1))
+            self._backward(objective(outputs, Batch.of(samples, self._job.device)) if samples else _nothing(outputs))
+
+    def finish_gradient(self, scale: float) -> float:
+        gradients = self._gradients()
+        scale *= self._layout.gradient_divisor
+        norm = scale * self._layout.whole(torch.nn.utils.get_total_norm(gradients)).item()
+        self._gradient_is_finite = math.isfinite(norm)
+        limit = self._job.config.optim.max_grad_norm
+        torch._foreach_mul_(gradients, scale * limit / max(norm, limit))
+        return norm
+
+    def apply_gradient(self, lr: float) -> None:
+        if self._gradient_is_finite:
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+            self._layout.after_update()
+        self._optimizer.zero_grad(set_to_none=False)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        if self._adapters:
+            return self._adapters.merged(self._whole)
+        return ((name, self._whole(parameter)) for name, parameter in self._model.network.named_parameters())
+
+    def export(self, folder: Path) -> None:
+        writes = self._job.ranks.is_first
+        weights = {name: tensor.cpu() for name, tensor in self.weights() if writes}
+        if writes:
+            self._model.save(weights, folder)
+        if self._adapters:
+            tensors = self._adapters.tensors(self._whole)
+            if writes:
+                self._adapters.save(tensors, folder / "adapter")
+
+    def _whole(self, parameter: Tensor) -> Tensor:
+        return self._layout.whole(parameter.detach().to(self._job.dtype))
+
+    def _gradients(self) -> list[Tensor]:
+        return [master.grad for master in self._layout.masters if master.grad is not None]
+
+    def _load_reference(self, head: Head) -> Callable[[Sequence[Sample]], dict[str, Tensor]]:
+        if adapters := self._adapters:
+            return adapters.off()(lambda samples: self._scorer(samples))
+        job = self._job
+        model = job.bridge.load(job.config.model.path).requires_grad_(False)
+        frozen = Scorer(model, deepcopy(head), job.device, compiles=job.compiles)
+        _lay_out(frozen, job)
+        return frozen
+
+    def _in_step(self, groups: Iterable[Sequence[Sample]]) -> Iterator[list[Sample]]:
+        """This rank's micro-batches, then empty ones while another rank has more: all gather each block together."""
+        batches = micro_batches(groups, self.budget, packed=self._model.packs)
+        while self._job.ranks.any(bool(samples := next(batches, []))):
+            self._recomputes = any(len(sample.ids) > self.budget for sample in samples)
+            yield samples
+
+    def _forward(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        with torch.no_grad():
+            reference = self._reference(samples) if self._reference else {}
+        return self._scorer(samples) | {f"reference/{name}": values for name, values in reference.items()}
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
+        self._layout.after_backward()
+
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and (self._recomputes or self._settings.activation_checkpointing):
+            return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+        return forward(*args, **kwargs)
+
+    def _warm_up(self) -> int:
+        """Compile, and return how many tokens' activations fit, from the memory that two sizes take."""
+        held = {}
+        for tokens in (min(self._settings.micro_batch_tokens or 2048, 2048) + 256, 256):
+            outputs = self._forward(_filler_samples(tokens))
+            held[tokens] = torch.cuda.memory_allocated()
+            self._backward(_nothing(outputs))
+            del outputs
+        bytes_per_token = max(1, (held[max(held)] - held[min(held)]) / (max(held) - min(held)))
+        fitting = int(ACTIVATION_SHARE * free_gpu_bytes() / bytes_per_token)
+        # A power of two, so that a little more or less free memory does not change the run.
+        return min(GPU_TOKENS, 2 ** max(8, fitting.bit_length() - 1))
+
+
+def _lay_out(scorer: Scorer, job: Job) -> Layout:
+    if job.compiles:
+        compile_blocks(scorer.model)
+    return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, job)
+
+
+def _filler_samples(tokens: int) -> list[Sample]:
+    return [Sample(ids, np.arange(len(ids)) >= len(ids) // 2) for ids in filler(tokens)]
+
+
+def _nothing(outputs: dict[str, Tensor]) -> Tensor:
+    """A loss with no gradient that still goes through every block."""
+    return torch.stack([values.sum() for values in outputs.values()]).sum() * 0

@@ -1,0 +1,91 @@
+"""LoRA adapters, on peft."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import Linear as LoraLinear
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from relax_core import UserError
+from relax_core.errors import suggest
+from relax_core.interfaces.bridge import LanguageModel
+from relax_core.job import Job
+
+ADAPTER = "default"
+
+
+class Adapters:
+    def __init__(self, model: LanguageModel, job: Job) -> None:
+        settings = job.config.model.lora
+        targets = _target_layers(model, settings.targets)
+        self._config = LoraConfig(
+            r=settings.rank,
+            lora_alpha=settings.alpha or 2 * settings.rank,
+            target_modules=list(targets),
+            fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in targets.values()),
+            base_model_name_or_path=job.config.model.path,
+            task_type="CAUSAL_LM",
+        )
+        # Every rank must start from the same adapters.
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(job.config.run.seed)
+            inject_adapter_in_model(self._config, model.network, ADAPTER)
+        self._network = model.network
+        self._layers = {name: layer for name, layer in model.network.named_modules() if isinstance(layer, LoraLinear)}
+        if sorted(self._layers) != sorted(targets) or any(layer.lora_variant for layer in self._layers.values()):
+            raise UserError("model.lora.targets: peft did not adapt these as plain linear layers.")
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        # By scale, since peft's own switch also changes which parameters FSDP takes for trained.
+        for layer in self._layers.values():
+            layer.set_scale(ADAPTER, 0.0)
+        try:
+            yield
+        finally:
+            for layer in self._layers.values():
+                layer.set_scale(ADAPTER, 1.0)
+
+    def merged(self, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The base's weights plus the adapters', as new tensors: the base itself never changes."""
+        for name, parameter in self._network.named_parameters():
+            owner, wrapped, leaf = name.rpartition(".base_layer.")
+            if wrapped and leaf == "weight":
+                layer, base = self._layers[owner], whole(parameter)
+                a, b = (whole(half[ADAPTER].weight).float() for half in (layer.lora_A, layer.lora_B))
+                b, a = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
+                yield f"{owner}.weight", base.float().addmm(b, a, alpha=layer.scaling[ADAPTER]).to(base.dtype)
+            elif ".lora_" not in name:
+                yield name.replace(".base_layer.", "."), whole(parameter)
+
+    def tensors(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """The adapters alone, under the names of a peft checkpoint."""
+        return {
+            f"base_model.model.{name}.{half}.weight": whole(getattr(layer, half)[ADAPTER].weight).cpu()
+            for name, layer in self._layers.items()
+            for half in ("lora_A", "lora_B")
+        }
+
+    def save(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        self._config.save_pretrained(str(folder))
+        save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def _target_layers(model: LanguageModel, wanted: list[str]) -> dict[str, nn.Module]:
+    in_blocks = {module for block in model.blocks() for module in block.modules()}
+    linear = {
+        name: module
+        for name, module in model.network.named_modules()
+        if module in in_blocks and type(module) in (nn.Linear, Conv1D)
+    }
+    for target in wanted:
+        if not any(name.endswith(f".{target}") for name in linear):
+            known = {name.rpartition(".")[2] for name in linear}
+            raise UserError(f"model.lora.targets: the blocks have no linear layer {target}. {suggest(target, known)}")
+    suffixes = tuple(f".{target}" for target in wanted) or ""
+    return {name: module for name, module in linear.items() if name.endswith(suffixes)}

@@ -1,0 +1,79 @@
+"""Float32 master weights behind a model that computes in the job's precision, on one rank or sharded over many."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from relax_core.job import Job
+from relax_core.modeling.placement import place
+from relax_core.modeling.scorer import Scorer
+
+
+class Layout(Protocol):
+    masters: list[Tensor]  # what the optimizer updates
+    gradient_divisor: int  # what the sum over ranks has already been divided by
+
+    def after_backward(self) -> None: ...
+
+    def after_update(self) -> None: ...
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All of a parameter or a norm. Every rank must ask at once."""
+
+
+class Local:
+    """One rank. The compute weights stay in place, so an engine can read them directly."""
+
+    gradient_divisor = 1
+
+    def __init__(self, scorer: Scorer, job: Job) -> None:
+        trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
+        self._copies = [] if job.dtype == torch.float32 else trained
+        self.masters: list[Tensor] = [p.detach().to(job.device, torch.float32, copy=True) for p in self._copies]
+        self.masters = self.masters or list(trained)
+        place(scorer, job.device, job.dtype)
+
+    def after_backward(self) -> None:
+        for copy, master in zip(self._copies, self.masters, strict=False):
+            if copy.grad is not None:
+                master.grad = copy.grad.float() if master.grad is None else master.grad.add_(copy.grad)
+                copy.grad = None
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        if self._copies:
+            torch._foreach_copy_(self._copies, self.masters)  # type: ignore[arg-type]
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+
+class Sharded:
+    """Several ranks. FSDP2 keeps the float32 shards, and gathers a block in compute precision when it runs."""
+
+    def __init__(self, scorer: Scorer, job: Job) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(job.device.type, (job.ranks.size,))
+        policy = MixedPrecisionPolicy(job.dtype, torch.float32, cast_forward_inputs=False)
+        sharded: set[nn.Parameter] = set()
+        # A block at a time, so that no rank ever holds the whole model in float32.
+        for module in (*scorer.model.blocks(), scorer):
+            for parameter in set(module.parameters()) - sharded:
+                dtype = torch.float32 if parameter.requires_grad else job.dtype
+                parameter.data = parameter.data.to(job.device, dtype, copy=True)
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            sharded.update(module.parameters())
+        self.masters: list[Tensor] = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
+        self.gradient_divisor = job.ranks.size
+
+    def after_backward(self) -> None:
+        pass
+
+    def after_update(self) -> None:
+        pass
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().full_tensor()  # type: ignore[attr-defined]

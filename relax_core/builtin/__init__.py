@@ -1,0 +1,72 @@
+"""The default components. They register like any plugin, and nothing else in the core imports them."""
+
+from relax_core import Component, hookimpl
+
+
+def _components(module: str, *rows: tuple[str, str, str]) -> list[Component]:
+    return [Component(name, f"{__name__}.{module}:{cls}", summary) for name, cls, summary in rows]
+
+
+@hookimpl
+def relax_tasks() -> list[Component]:
+    return _components("rl.task", ("rl", "RlTask", "Sample replies, score them, and learn from the scores"))
+
+
+@hookimpl
+def relax_model_bridges() -> list[Component]:
+    return _components("hf_bridge", ("hf", "HfBridge", "Any causal language model that transformers loads"))
+
+
+@hookimpl
+def relax_loss_mask_dialects() -> list[Component]:
+    return _components("chatml", ("chatml", "ChatMl", "Turns between <|im_start|> and <|im_end|>"))
+
+
+@hookimpl
+def relax_rollout_engines() -> list[Component]:
+    return _components("engine.factory", ("embedded", "Embedded", "Samples in the trainer's process"))
+
+
+@hookimpl
+def relax_weight_sync_strategies() -> list[Component]:
+    return _components("colocated", ("colocated", "Colocated", "Shares tensors with an engine in the same process"))
+
+
+@hookimpl
+def relax_advantage_estimators() -> list[Component]:
+    return _components(
+        "estimators",
+        ("grpo", "Grpo", "Reward minus the group's mean, over the group's deviation"),
+        ("dr_grpo", "DrGrpo", "Reward minus the group's mean"),
+        ("global_std", "GlobalStd", "Reward minus the group's mean, over the step's deviation"),
+        ("rloo", "Rloo", "Reward minus the mean of the group's other replies"),
+        ("reinforce_pp", "ReinforcePlusPlus", "Discounted returns, whitened over the step's tokens"),
+        ("reinforce_pp_baseline", "ReinforcePlusPlusBaseline", "Group-centred rewards, whitened over tokens"),
+        ("gdpo", "Gdpo", "Each reward part normalised in its group, then summed and normalised over replies"),
+        ("gdpo_token", "GdpoToken", "The same sum, whitened over tokens"),
+        ("gae", "Gae", "Generalised advantage estimation with a trained critic, as in PPO"),
+    )
+
+
+@hookimpl
+def relax_losses() -> list[Component]:
+    return _components(
+        "losses",
+        ("ppo", "PpoClip", "The clipped ratio, with optional asymmetric and dual clipping"),
+        ("gspo", "Gspo", "The clipped ratio of whole replies"),
+        ("cispo", "Cispo", "Clips the weight and keeps every token's gradient"),
+        ("sapo", "Sapo", "A sigmoid gate in place of the clip"),
+    )
+
+
+@hookimpl
+def relax_filters() -> list[Component]:
+    return _components("filters", ("dynamic", "Dynamic", "Drops groups whose rewards are all equal, as in DAPO"))
+
+
+@hookimpl
+def relax_rewards() -> list[Component]:
+    return [
+        *_components("rewards.math", ("math", "Math", "1 if the final answer equals the label, by math-verify")),
+        *_components("rewards.function", ("function", "Function", "Your own function, named as file.py:function")),
+    ]

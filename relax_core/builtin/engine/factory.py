@@ -1,0 +1,54 @@
+"""The embedded engine's options, and how its parts are put together."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from relax_core import UserError, option
+from relax_core.builtin.engine.cache import KvCache
+from relax_core.builtin.engine.runner import Runner
+from relax_core.builtin.engine.scheduler import PagedScheduler
+from relax_core.builtin.engine.unpacked import UnpackedScheduler
+from relax_core.builtin.engine.worker import EmbeddedEngine, Scheduler
+from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.engine import Engine, EngineFactory
+from relax_core.job import Job
+from relax_core.modeling.placement import free_gpu_bytes, place
+
+# Shares of the memory that the trainer has left on a GPU, and of all memory on a CPU.
+GPU_CACHE_SHARE, CPU_CACHE_SHARE = 0.5, 0.25
+
+
+@dataclass
+class Embedded(EngineFactory):
+    max_batch: int = option(512, "Replies decoded at once. Others wait.", at_least=1)
+    cache_tokens: int | None = option(None, "The KV cache grows to this size. Default: by free memory.", at_least=1)
+
+    def start(self, job: Job, max_length: int) -> Engine:
+        model = job.bridge.load(job.config.model.path).requires_grad_(False)
+        place(model, job.device, job.dtype)
+        with torch.no_grad():
+            scheduler = self._scheduler(job, model, max_length)
+        return EmbeddedEngine(model, scheduler, job.device, max_length, job.model.vocab_size)
+
+    def _scheduler(self, job: Job, model: LanguageModel, max_length: int) -> Scheduler:
+        if not model.packs:
+            return UnpackedScheduler(model, job.device, job.model.vocab_size, self.max_batch)
+        if job.on_gpu:
+            budget = GPU_CACHE_SHARE * free_gpu_bytes()
+        else:
+            budget = CPU_CACHE_SHARE * psutil.virtual_memory().total / job.ranks.size
+        cache = KvCache(model, job.device)
+        cache.limit = self.cache_tokens or int(budget / cache.bytes_per_token)
+        if cache.limit < max_length:
+            raise UserError(
+                f"The KV cache holds {cache.limit} tokens, but one prompt and reply may take {max_length}. "
+                "Raise engine.cache_tokens, or lower rollout.max_tokens or data.max_prompt_tokens."
+            )
+        if not job.on_gpu:
+            return PagedScheduler(Runner(model, cache, job.model.vocab_size), cache, self.max_batch)
+        from relax_core.builtin.engine.gpu_runner import GpuRunner
+
+        runner = GpuRunner(model, cache, job.model.vocab_size, self.max_batch, max_length, compiles=job.compiles)
+        return PagedScheduler(runner, cache, self.max_batch)

@@ -1,0 +1,121 @@
+"""Runs the model over the KV cache on a GPU: Triton attention, compiled blocks, and a CUDA graph for each batch size."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_core.builtin.engine.cache import SCRATCH_CELL, KvCache
+from relax_core.builtin.engine.paged_kernels import DecodeAttention, PrefillAttention
+from relax_core.builtin.engine.runner import Runner
+from relax_core.builtin.engine.sampling import Rows, needs_nucleus
+from relax_core.builtin.engine.sequence import Sequence
+from relax_core.interfaces.bridge import Attention, LanguageModel
+from relax_core.modeling.attention import pack
+from relax_core.modeling.compiling import compile_blocks, compiled
+from relax_core.modeling.forest import filler
+from relax_core.modeling.forest_kernels import KernelAttention
+
+log = logging.getLogger(__name__)
+
+
+class GpuRunner(Runner):
+    """A step feeds itself on the device, so the host looks at the tokens only once in a burst."""
+
+    burst = 16
+    prefill_tokens = 8192
+
+    def __init__(
+        self, model: LanguageModel, cache: KvCache, vocab_size: int, max_batch: int, max_length: int, *, compiles: bool
+    ) -> None:
+        super().__init__(model, cache, vocab_size)
+        self._buckets = [size for size in (4, 8, 16, 24, 32, 48, 64, 96) if size < max_batch]
+        self._buckets += [*range(128, max_batch, 32), max(max_batch, 2)]
+        size, zeros = self._buckets[-1], partial(torch.zeros, device=self.device)
+        self._rows = Rows(*(zeros(size, dtype=torch.long) for _ in range(3)), zeros(size), zeros(size))
+        self._table = zeros((size, max_length), dtype=torch.int32)
+        self._step = zeros(1, dtype=torch.long)
+        self._tokens, self._logprobs = zeros((self.burst, size), dtype=torch.long), zeros((self.burst, size))
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        if compiles:
+            compile_blocks(model)
+            self.sampler.draw = compiled(self.sampler.draw)
+        self._capturable = self._warm_up()
+
+    def storing(self, attention: Attention, cells: Tensor) -> Attention:
+        assert isinstance(attention, KernelAttention)
+        return PrefillAttention(attention, cells)
+
+    def decode(self, sequences: list[Sequence], steps: int) -> tuple[list[list[int]], list[list[float]]]:
+        count = len(sequences)
+        bucket = next(size for size in self._buckets if size >= count)
+        take_step = self._step_function(bucket, needs_nucleus(sequences))
+        table = np.full((bucket, max(sequence.length for sequence in sequences) - 1 + steps), SCRATCH_CELL, np.int32)
+        for row, sequence in zip(table, sequences, strict=False):
+            used = sequence.length - 1 + steps
+            row[:used] = sequence.cells[:used]
+        self._table[:bucket, : table.shape[1]] = torch.from_numpy(table).to(self.device)
+        self._clear()
+        for buffer, values in zip(self._rows, Rows.of(sequences, self.device), strict=True):
+            buffer[:count] = values
+        for _ in range(steps):
+            take_step()
+        return self._tokens[:steps, :count].T.tolist(), self._logprobs[:steps, :count].T.tolist()
+
+    def weights_moved(self) -> None:
+        self._graphs.clear()
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def _clear(self) -> None:
+        for buffer in (*self._rows, self._step):
+            buffer.zero_()
+
+    def _take_step(self, bucket: int, nucleus: bool) -> None:
+        # Detached, so that the compiler sees plain tensors rather than views of a larger one.
+        rows = Rows(*(buffer[:bucket].detach() for buffer in self._rows))
+        attention = DecodeAttention(self._table, self._rows.positions)
+        tokens, logprobs = self.next_tokens(rows, attention, nucleus=nucleus)
+        self._tokens[:, :bucket].index_copy_(0, self._step, tokens[None])
+        self._logprobs[:, :bucket].index_copy_(0, self._step, logprobs[None])
+        rows.tokens.copy_(tokens)
+        rows.positions.add_(1)
+        self._step.add_(1)
+
+    def _rehearse(self, bucket: int, nucleus: bool) -> None:
+        """A step on empty rows. It loads the kernels and workspaces, which a capture may not do."""
+        self._clear()
+        self._table[:, 0] = SCRATCH_CELL
+        self._take_step(bucket, nucleus)
+
+    def _step_function(self, bucket: int, nucleus: bool) -> Callable[[], None]:
+        if not self._capturable:
+            return partial(self._take_step, bucket, nucleus)
+        if (bucket, nucleus) not in self._graphs:
+            self._rehearse(bucket, nucleus)
+            graph = self._graphs[bucket, nucleus] = torch.cuda.CUDAGraph()
+            # The trainer may be at work in another thread.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            self._take_step(bucket, nucleus)
+            graph.capture_end()
+        return self._graphs[bucket, nucleus].replay
+
+    def _warm_up(self) -> bool:
+        """Compile while no other thread runs the model, and find out whether a step can be captured."""
+        forest, attention = pack(filler(self.prefill_tokens // 4), self.device)
+        self.prefill(forest, attention, np.full(len(forest.ids), SCRATCH_CELL, np.int32))
+        for bucket in sorted(self._buckets, key=lambda size: abs(size - 64)):
+            self._rehearse(bucket, nucleus=False)
+        self._clear()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            self._take_step(self._buckets[0], nucleus=False)
+            torch.cuda.set_sync_debug_mode("default")
+        if waits := any("called a synchronizing" in str(warning.message) for warning in caught):
+            log.warning("This model's layers wait for the host, so sampling runs without CUDA graphs.")
+        return not waits

@@ -1,0 +1,138 @@
+"""The bridge for any causal LM that transformers loads."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
+
+from relax_core import UserError
+from relax_core.builtin.hf_model import HfModel
+from relax_core.errors import describe
+from relax_core.interfaces.bridge import LanguageModel, ModelBridge, ModelInfo
+from relax_core.modeling.attention import TiledAttention
+from relax_core.modeling.forest import Forest
+
+log = logging.getLogger(__name__)
+
+# Two sequences that share a prefix and one that does not: enough to show anything that leaks between them.
+PROBE = np.array([[5, 9, 7, 12, 6, 11], [5, 9, 7, 8, 13, 10], [14, 6, 10, 9, 5, 7]], np.int32)
+
+
+@dataclass
+class HfBridge(ModelBridge):
+    def __post_init__(self) -> None:
+        self._abilities: dict[str, dict[str, bool]] = {}
+
+    def inspect(self, path: str) -> ModelInfo:
+        try:
+            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        except Exception as error:
+            raise UserError(f"model.path: transformers cannot open {path}. {describe(error)}") from error
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+            raise UserError(f"model.path: {path} is a {config.model_type} model, which is not a causal LM.")
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"model.path: {path} is quantised. Train from the unquantised checkpoint.")
+        if Path(path).is_dir() and not any(Path(path).glob("model*.safetensors")):
+            raise UserError(f"model.path: {path} holds no model.safetensors. Pickled weights are not loaded.")
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise UserError(f"model.path: {path} holds no tokenizer.")
+        text = config.get_text_config()
+        try:
+            generation = GenerationConfig.from_pretrained(path)
+        except OSError:
+            generation = GenerationConfig.from_model_config(config)
+        # Of the generation config only the end tokens count: sampling is the run's to decide.
+        ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        return ModelInfo(
+            tokenizer=tokenizer,
+            eos_ids=frozenset(end for end in (*ends, tokenizer.eos_token_id) if end is not None),
+            context_length=getattr(text, "max_position_embeddings", None),
+            vocab_size=min(text.vocab_size, max(tokenizer.get_vocab().values()) + 1),
+        )
+
+    def load(self, path: str) -> LanguageModel:
+        try:
+            network, report = AutoModelForCausalLM.from_pretrained(
+                path, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+        except Exception as error:
+            raise UserError(f"model.path: the weights of {path} do not load. {describe(error)}") from error
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"model.path: {path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+        if path not in self._abilities:
+            self._abilities[path] = _abilities(network)
+        return HfModel(network, **self._abilities[path]).eval()
+
+
+@torch.no_grad()
+def _abilities(network: PreTrainedModel) -> dict[str, bool]:
+    """Try each fast path against the model's own forward pass, since no flag says whether it applies."""
+    ids = torch.from_numpy(PROBE).long()
+    expected = network(input_ids=ids, use_cache=False).logits
+    stock_attention = network.config._attn_implementation
+    try:
+        model = HfModel(network, packs=False, separate_head=True)
+        _require_close(model.logits(model.unpacked_hidden(ids)), expected)
+        separate_head = True
+    except Exception:
+        separate_head = False
+    try:
+        _require_close(_packed_logits(network, separate_head), expected)
+    except Exception as error:
+        log.warning("This model runs on the slower, unpacked path: %s.", error)
+        network.set_attn_implementation(stock_attention)
+        return {"packs": False, "separate_head": separate_head}
+    return {"packs": True, "separate_head": separate_head}
+
+
+def _packed_logits(network: PreTrainedModel, separate_head: bool) -> Tensor:
+    config: Any = network.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if others := layer_types - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has {' and '.join(sorted(others))} layers")
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
+        raise NotImplementedError("its rotary embedding depends on the longest sequence in a batch")
+    if not network._can_set_attn_implementation():
+        raise NotImplementedError("its attention cannot be swapped")
+
+    forest = Forest.of(list(PROBE))
+    attention = TiledAttention(forest, torch.device("cpu"))
+    windows: dict[nn.Module, int] = {}
+
+    def watched(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+        if layer in windows or k.shape != v.shape:
+            raise NotImplementedError("its keys and values do not fit one paged cache")
+        windows[layer] = window
+        return attention(layer, q, k, v, scale, window, softcap)
+
+    model = HfModel(network, packs=True, separate_head=separate_head)
+    ids, positions = torch.from_numpy(forest.ids).long(), torch.from_numpy(forest.positions).long()
+    logits = model.logits(model.hidden(ids, positions, watched))  # type: ignore[arg-type]
+    if len(windows) < len(model.blocks()):
+        raise NotImplementedError("some of its layers have no attention")
+    # The probe is shorter than any window, so one that is applied through the mask alone would go unseen.
+    slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
+    if slides and not any(windows.values()):
+        raise NotImplementedError("its sliding window is not passed to the attention")
+    return logits[torch.from_numpy(np.stack(forest.paths))]
+
+
+def _require_close(logits: Tensor, expected: Tensor) -> None:
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
+    spread = expected.float() - expected.float().mean(-1, keepdim=True)
+    error = (logits.float() - expected.float()).std(-1).norm() / spread.std(-1).norm()
+    if not error < tolerance:
+        raise NotImplementedError("packed samples give other logits than separate ones")

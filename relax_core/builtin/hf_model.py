@@ -1,0 +1,91 @@
+"""A transformers causal LM, run through its own layers with the attention swapped."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from relax_core.interfaces.bridge import Attention, LanguageModel
+
+SWAPPED = "relax"
+# The names under which transformers' models take and return what they remember between tokens.
+STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def _swapped_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None,
+    *, relax_attention: Attention, scaling: float | None = None, sliding_window: int | None = None,
+    softcap: float | None = None, **others: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    if attention_mask is not None or others.get("s_aux") is not None or len(query) > 1:
+        raise NotImplementedError("it has attention masks or sinks of its own")
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    return relax_attention(module, q, k, v, float(scale), sliding_window or 0, float(softcap or 0))[None], None
+
+
+AttentionInterface.register(SWAPPED, _swapped_attention)
+
+
+class HfModel(LanguageModel):
+    """Without `separate_head` the whole network is the trunk, and its logits stand in for hidden states."""
+
+    def __init__(self, network: PreTrainedModel, *, packs: bool, separate_head: bool) -> None:
+        super().__init__()
+        self.network, self.packs, self.separate_head = network, packs, separate_head
+        config = network.config.get_text_config()
+        self.hidden_size = network.get_output_embeddings().weight.shape[-1] if separate_head else config.vocab_size
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._takes = inspect.signature(network.forward).parameters.keys()
+        if packs:
+            network.set_attn_implementation(SWAPPED)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        stacks = [module for module in self.network.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+        return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=()))
+
+    def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        return self._trunk(input_ids=ids[None], position_ids=positions[None], relax_attention=attention)[0]
+
+    def unpacked_hidden(self, ids: Tensor) -> Tensor:
+        return self._trunk(input_ids=ids, attention_mask=torch.ones_like(ids))
+
+    def _trunk(self, **inputs: Any) -> Tensor:
+        if self.separate_head:
+            return self.network.base_model(**inputs, use_cache=False).last_hidden_state
+        return self.network(**inputs, use_cache=False).logits
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if not self.separate_head:
+            return hidden
+        logits = self.network.get_output_embeddings()(hidden)
+        if self._scale != 1:
+            logits = logits * self._scale
+        return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+
+    def unpacked_next(self, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
+        options = {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
+        new_ids = ids[:, -1:] if state else ids
+        output = self.network(input_ids=new_ids, use_cache=True, **options, **(state or {}))
+        kept = [name for name in STATE_NAMES if name in self._takes and output.get(name) is not None]
+        return output.logits[:, -1], {name: output[name] for name in kept[:1]}
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        generation = self.network.generation_config
+        try:
+            generation.validate(strict=True)
+        except ValueError:
+            generation.do_sample = True  # Many checkpoints set a temperature without it, and saving refuses that.
+        self.network.save_pretrained(folder, state_dict=self.network_buffers() | dict(weights))
+        config = type(self.network.config).from_pretrained(folder)
+        config.dtype = next(iter(weights.values())).dtype
+        config.save_pretrained(folder)
+
+    def network_buffers(self) -> dict[str, Tensor]:
+        saved = self.network.state_dict().keys()
+        return {name: buffer for name, buffer in self.network.named_buffers() if name in saved}

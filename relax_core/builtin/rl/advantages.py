@@ -1,0 +1,71 @@
+"""Hands scored trajectories to the estimator, and writes its answer into their samples."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from relax_core import RunError
+from relax_core.interfaces.estimator import AdvantageEstimator, Outcomes
+from relax_core.ranks import Ranks
+from relax_core.samples import pad, step_mask
+from relax_core.trajectory import Trajectory, Verdict
+
+
+class _Summary(NamedTuple):
+    """All that other ranks need to know of a trajectory."""
+
+    group: int
+    member: int
+    steps: int
+    verdict: Verdict
+    values: NDArray[np.float32] | None
+
+
+def assign_advantages(
+    trajectories: Sequence[Trajectory], estimator: AdvantageEstimator, weights: Mapping[str, float], ranks: Ranks
+) -> None:
+    """Set the signals "advantage" and, for a critic, "return". Unless the estimator is per group, all ranks call."""
+    summaries = [
+        _Summary(t.group, t.member, t.sample.steps, t.verdict, t.sample.signals.get("old_value")) for t in trajectories
+    ]
+    summaries = sorted(summaries if estimator.per_group else ranks.gather(summaries), key=lambda summary: summary[:2])
+    if not summaries:
+        return
+    outcomes = _outcomes(summaries, weights)
+    estimate = estimator.estimate(outcomes)
+    signals = {"advantage": estimate.advantages} | ({"return": estimate.returns} if estimator.needs_critic else {})
+    row_of = {summary[:2]: row for row, summary in enumerate(summaries)}
+    for name, values in signals.items():
+        table = _per_step(values, outcomes.mask, f"{type(estimator).__name__} gave {name}s that")
+        for trajectory in trajectories:
+            row = table[row_of[trajectory.group, trajectory.member]]
+            trajectory.sample.signals[name] = row[: trajectory.sample.steps].copy()
+
+
+def _outcomes(summaries: Sequence[_Summary], weights: Mapping[str, float]) -> Outcomes:
+    steps = [summary.steps for summary in summaries]
+    mask = step_mask(steps)
+    rewards = torch.tensor([summary.verdict.reward for summary in summaries], dtype=torch.float64)
+    parts = {name: rewards.new_tensor([s.verdict.parts.get(name, np.nan) for s in summaries]) for name in weights}
+    values = [summary.values for summary in summaries if summary.values is not None]
+    return Outcomes(
+        rewards=rewards,
+        groups=torch.tensor([summary.group for summary in summaries]),
+        mask=torch.from_numpy(mask),
+        step_rewards=rewards.new_zeros(mask.shape).scatter_(1, torch.tensor(steps)[:, None] - 1, rewards[:, None]),
+        parts=parts,
+        weights=dict(weights),
+        values=torch.from_numpy(pad(values, mask)).double() if values else None,
+    )
+
+
+def _per_step(values: torch.Tensor | None, mask: torch.Tensor, complaint: str) -> NDArray[np.float32]:
+    if values is None or values.shape not in (mask.shape, mask.shape[:1]):
+        raise RunError(f"{complaint} are not shaped {list(mask.shape[:1])} or {list(mask.shape)}.")
+    table = values.reshape(len(mask), -1).expand(mask.shape).float()
+    if not table[mask].isfinite().all():
+        raise RunError(f"{complaint} are not finite.")
+    return table.numpy()

@@ -1,0 +1,39 @@
+"""Samples each held-out prompt once, and scores it with the rewards that training uses."""
+
+from collections.abc import Sequence
+from math import comb
+from statistics import fmean
+
+from relax_core.builtin.rl.groups import GroupSampler, Sampling
+from relax_core.builtin.rl.statistics import summarise
+from relax_core.data.prompts import Prompt
+from relax_core.interfaces.task import Report
+from relax_core.job import Job
+
+EVALUATION_STREAM = 1
+
+
+def evaluate(job: Job, sampler: GroupSampler, prompts: Sequence[Prompt], version: int) -> Report:
+    config, rollout = job.config.eval, job.config.rollout
+    temperature = config.temperature
+    if temperature is None:
+        temperature = rollout.temperature if config.samples > 1 else 0.0
+    sampling = Sampling(EVALUATION_STREAM, config.samples, temperature, rollout.top_p if temperature else 1.0)
+    groups = list(sampler.submit(job.ranks.share(list(enumerate(prompts))), sampling, version))
+    report = summarise(groups, job.ranks, version)
+
+    metrics = {"rows": len(report.records)} | {
+        name: value for name, value in report.metrics.items() if not name.startswith("staleness/")
+    }
+    passes = [
+        [reply["reward"] >= config.pass_reward for reply in record["replies"] if reply["reward"] is not None]
+        for record in report.records
+    ]
+    for k in sorted({*(2**power for power in range(config.samples.bit_length())), config.samples}):
+        metrics[f"pass@{k}"] = fmean(_pass_at(min(k, len(row)), row) for row in passes if row)
+    return Report(metrics, report.records)
+
+
+def _pass_at(k: int, passed: list[bool]) -> float:
+    """The chance that k of these replies, drawn without replacement, hold one that passes."""
+    return 1 - comb(passed.count(False), k) / comb(len(passed), k)

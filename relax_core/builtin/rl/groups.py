@@ -1,0 +1,117 @@
+"""Samples a group of replies to each prompt, and has each group scored as soon as it is complete."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from relax_core.builtin.rl.scoring import Scoring
+from relax_core.data.prompts import Prompt
+from relax_core.interfaces.engine import Completion, Engine, Request
+from relax_core.interfaces.reward import Reply
+from relax_core.job import Job
+from relax_core.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Sampling:
+    stream: int  # keeps the randomness of training and evaluation apart
+    replies: int
+    temperature: float
+    top_p: float
+
+
+@dataclass(frozen=True)
+class Group:
+    visit: int
+    prompt: Prompt
+    trajectories: list[Trajectory]
+    texts: list[str]
+
+    @property
+    def scored(self) -> list[Trajectory]:
+        return [trajectory for trajectory in self.trajectories if trajectory.verdict.reward is not None]
+
+    def record(self) -> dict[str, Any]:
+        row = self.prompt.row
+        replies = [
+            {
+                "text": text,
+                "ids": trajectory.completion.ids.tolist(),
+                "stop": trajectory.completion.stop,
+                "versions": np.unique(trajectory.completion.versions).tolist(),
+                **{name: value for name, value in vars(trajectory.verdict).items() if value or name == "reward"},
+            }
+            for trajectory, text in zip(self.trajectories, self.texts, strict=True)
+        ]
+        return {"group": self.visit, "row": row.place, "prompt": row.prompt, "label": row.label, "replies": replies}
+
+
+class GroupSampler:
+    def __init__(self, job: Job, engine: Engine, scoring: Scoring) -> None:
+        self._job, self._engine, self._scoring = job, engine, scoring
+        self._in_flight: list[Future[Completion]] = []
+        # Keeps decoding to text off the engine's thread.
+        self._dispatcher = ThreadPoolExecutor(1, "scoring")
+
+    def submit(self, visits: Sequence[tuple[int, Prompt]], sampling: Sampling, step: int) -> Iterator[Group]:
+        """Start sampling now. The iterator gives the groups, scored, in the order in which they finish."""
+        finished: SimpleQueue[Future[Callable[[], Group]]] = SimpleQueue()
+
+        def on_reply(done: Iterator[int], score: Callable[[], Callable[[], Group]], _: object) -> None:
+            if next(done) == sampling.replies:
+                finished.put(self._dispatcher.submit(score))
+
+        requests = [self._request(*visit, member, sampling) for visit in visits for member in range(sampling.replies)]
+        with ExitStack() as stack:
+            if self._job.deterministic:
+                stack.enter_context(self.engine_paused())
+            futures = self._engine.submit(requests)
+            for index, visit in enumerate(visits):
+                members = futures[index * sampling.replies :][: sampling.replies]
+                callback = partial(on_reply, count(1), partial(self._score, *visit, members, step))
+                for future in members:
+                    future.add_done_callback(callback)
+        self._in_flight = [future for future in self._in_flight if not future.done()] + futures
+        return (finished.get().result()() for _ in visits)
+
+    @contextmanager
+    def engine_paused(self) -> Iterator[None]:
+        """A deterministic run lets the engine finish first, so that timing cannot decide what it batches or reads."""
+        if self._job.deterministic:
+            wait(self._in_flight)
+        with self._engine.paused():
+            yield
+
+    def close(self) -> None:
+        self._engine.close()
+        self._dispatcher.shutdown(cancel_futures=True)
+
+    def _request(self, visit: int, prompt: Prompt, member: int, sampling: Sampling) -> Request:
+        key = np.random.SeedSequence(self._job.config.run.seed, spawn_key=(sampling.stream, visit, member))
+        seed = int(key.generate_state(1, np.uint64)[0]) >> 1
+        max_tokens = self._job.config.rollout.max_tokens
+        return Request(prompt.ids, max_tokens, seed, sampling.temperature, sampling.top_p, self._job.stop_ids)
+
+    def _score(self, visit: int, prompt: Prompt, members: list[Future[Completion]], step: int) -> Callable[[], Group]:
+        completions = [future.result() for future in members]
+        replies = [self._reply(prompt, completion, step) for completion in completions]
+        verdicts = self._scoring.submit(replies)
+
+        def group() -> Group:
+            pairs = enumerate(zip(completions, verdicts(), strict=True))
+            trajectories = [Trajectory.of(visit, member, prompt.ids, *pair) for member, pair in pairs]
+            return Group(visit, prompt, trajectories, [reply.text for reply in replies])
+
+        return group
+
+    def _reply(self, prompt: Prompt, completion: Completion, step: int) -> Reply:
+        ids, truncated = completion.ids.tolist(), completion.stop == "length"
+        text = self._job.model.tokenizer.decode(ids if truncated else ids[:-1], skip_special_tokens=True)
+        return Reply(prompt.row, text, ids, truncated, self._job.config.rollout.max_tokens, step)

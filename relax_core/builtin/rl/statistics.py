@@ -1,0 +1,58 @@
+"""Metrics of sampled groups, over all ranks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+
+from relax_core import RunError
+from relax_core.builtin.rl.groups import Group
+from relax_core.interfaces.task import Report
+from relax_core.ranks import Ranks
+
+
+def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
+    """`version` is that of the weights now. Raises if most rewards failed, since the rest would mislead."""
+    records = sorted(ranks.gather([g.record() | {"source": g.prompt.row.source} for g in groups]), key=_visit)
+    replies = [reply for record in records for reply in record["replies"]]
+    errors = Counter(reply["error"] for reply in replies if reply["reward"] is None)
+    if errors.total() * 2 > len(replies):
+        raise RunError(
+            f"The reward failed on {errors.total()} of {len(replies)} replies. {errors.most_common(1)[0][0]}"
+        )
+
+    series: defaultdict[str, list[float]] = defaultdict(list)
+    for record in records:
+        for reply in record["replies"]:
+            if reply["reward"] is not None:
+                by_source = {f"source/{record['source']}": reply["reward"]} if record["source"] else {}
+                named = {"mean": reply["reward"], **reply.get("parts", {}), **reply.get("details", {}), **by_source}
+                for name, value in named.items():
+                    series[f"reward/{name}"].append(value)
+
+    completions = [trajectory.completion for group in groups for trajectory in group.trajectories]
+    sums = ranks.sum(
+        {
+            "surprise": sum(-float(completion.logprobs.sum(dtype=np.float64)) for completion in completions),
+            "lag": sum(int((version - completion.versions).sum()) for completion in completions),
+        }
+    )
+    tokens = sum(len(reply["ids"]) for reply in replies)
+    metrics = {name: fmean(values) for name, values in series.items()} | {
+        "reward/std": pstdev(series["reward/mean"]),
+        "reward/failed": errors.total(),
+        "tokens/reply": tokens,
+        "reply/length": tokens / len(replies),
+        "stop/stop": fmean(reply["stop"] == "stop" for reply in replies),
+        "stop/length": fmean(reply["stop"] == "length" for reply in replies),
+        "entropy": sums["surprise"] / tokens,
+        "staleness/mean": sums["lag"] / tokens,
+        "staleness/max": version - min(reply["versions"][0] for reply in replies),
+    }
+    return Report(metrics, records)
+
+
+def _visit(record: dict[str, Any]) -> int:
+    return record["group"]

@@ -1,0 +1,186 @@
+"""One step of RL: sample, score, estimate advantages, update, and hand the weights to the engine."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from statistics import fmean
+
+from relax_core import UserError
+from relax_core.builtin.rl.advantages import assign_advantages
+from relax_core.builtin.rl.evaluation import evaluate
+from relax_core.builtin.rl.groups import Group, GroupSampler
+from relax_core.builtin.rl.objectives import CriticUpdate, PolicyUpdate
+from relax_core.builtin.rl.reward_parts import RewardParts
+from relax_core.builtin.rl.rollouts import Rollouts
+from relax_core.builtin.rl.scoring import Scoring
+from relax_core.builtin.rl.statistics import summarise
+from relax_core.data.order import RowOrder
+from relax_core.data.prompts import PromptEncoder, PromptRows
+from relax_core.interfaces.backend import Backend, BackendFactory
+from relax_core.interfaces.engine import EngineFactory
+from relax_core.interfaces.estimator import AdvantageEstimator
+from relax_core.interfaces.filter import GroupFilter
+from relax_core.interfaces.loss import PolicyLoss
+from relax_core.interfaces.task import Report, Task, Trainer
+from relax_core.interfaces.weight_sync import WeightSync
+from relax_core.job import Job
+from relax_core.modeling.heads import LogProbHead, ValueHead
+from relax_core.trajectory import Trajectory
+
+Minibatch = Iterable[Sequence[Trajectory]]
+
+
+class RlTask(Task):
+    def prepare(self, job: Job) -> Trainer:
+        return RlTrainer(job)
+
+    def evaluate(self, job: Job) -> Report:
+        factory: EngineFactory = job.component("engine", "embedded")
+        rows = PromptRows.read(job.config, training=False)
+        chosen = rows.held_out or rows.all()
+        rewards, encoder = RewardParts(job, chosen), PromptEncoder(job.config, job.model)
+        prompts = encoder.encode(chosen)
+        with closing(Scoring(rewards)) as scoring:
+            engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
+            with closing(GroupSampler(job, engine, scoring)) as sampler:
+                report = evaluate(job, sampler, prompts, version=0)
+        return Report(report.metrics | {"rows/overlong": len(encoder.overlong)}, report.records)
+
+
+class RlTrainer(Trainer):
+    def __init__(self, job: Job) -> None:
+        self._job, self._config, self._ranks = job, job.config, job.ranks
+        self._estimator: AdvantageEstimator = job.component("estimator", "grpo")
+        self._loss: PolicyLoss = job.component("loss", "ppo")
+        self._filter: GroupFilter | None = job.component("filter")
+        self._backends: BackendFactory = job.component("backend", job.default_backend)
+        self._engines: EngineFactory = job.component("engine", "embedded")
+        self._sync: WeightSync = job.component("weight_sync", "colocated")
+        self._check_sizes()
+
+        rows = PromptRows.read(job.config)
+        self._rewards = RewardParts(job, rows.all())
+        self._encoder = PromptEncoder(job.config, job.model)
+        self._prompts = {name: self._encoder.encode(source) for name, source in rows.train.items()}
+        self._held_out = self._encoder.encode(rows.held_out)
+        self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed)
+        self._stop_ids = job.stop_ids
+        self._version = 0
+
+        overlap = job.on_gpu if job.config.rollout.overlap is None else job.config.rollout.overlap
+        self._updates_once = job.config.optim.minibatches * job.config.optim.epochs == 1
+        needs_whole_step = self._filter or self._estimator.needs_critic or not self._estimator.per_group
+        self._streams = overlap and self._updates_once and not needs_whole_step
+
+    def summary(self) -> list[str]:
+        training = sum(map(len, self._prompts.values()))
+        lines = [f"{training} prompts to train on and {len(self._held_out)} held out; reward: "]
+        lines[0] += ", ".join(self._rewards.rewards)
+        if overlong := self._encoder.overlong:
+            limit = self._encoder.limit
+            lines.append(f"{len(overlong)} prompts over {limit} tokens are left out; the first is {overlong[0].place}")
+        if not self._stop_ids:
+            lines.append("The model has no end token, so every reply runs to rollout.max_tokens")
+        return lines
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        job, rollout, loss = self._job, self._config.rollout, self._loss
+        with closing(Scoring(self._rewards)) as scoring, ExitStack() as stack:
+            head = LogProbHead(
+                job.model.vocab_size, rollout.temperature, rollout.top_p, entropy=bool(loss.entropy_coef)
+            )
+            self._policy = self._backends.start(job, head, reference=bool(loss.kl_coef))
+            self._critic = self._backends.start(job, ValueHead()) if self._estimator.needs_critic else None
+            self._engine = self._engines.start(job, self._encoder.longest + rollout.max_tokens)
+            self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring)))
+            self._rollouts = Rollouts(job, self._sampler, self._order)
+            with self._engine.paused():
+                self._sync.push(self._policy.weights(), self._engine, self._version)
+            yield
+
+    def step(self, step: int) -> Report:
+        started = self._sampled_at = time.perf_counter()
+        sampled: list[Group] = []
+        arriving = self._rollouts.for_step(step)
+        if self._streams:
+            minibatches: list[Minibatch] = [self._as_they_arrive(arriving, sampled)]
+        else:
+            sampled = kept = list(arriving)
+            if self._filter:
+                kept, sampled = self._rollouts.refilled(sampled, self._filter, step)
+            self._sampled_at = time.perf_counter()
+            minibatches = self._all_at_once(kept)
+
+        lr_factor = self._config.optim.lr_factor(step, self._config.run.steps)
+        updates: list[dict[str, float]] = []
+        for minibatch in minibatches:
+            updates.append(PolicyUpdate(self._loss).backpropagate(self._policy, minibatch, self._ranks))
+            if len(updates) == 1:
+                report = summarise(sampled, self._ranks, self._version)
+            if self._critic:
+                updates[-1] |= self._update_critic(self._critic, minibatch, self._config.critic.lr * lr_factor)
+            with self._sampler.engine_paused():
+                self._policy.apply_gradient(self._config.optim.lr * lr_factor)
+                if len(updates) == len(minibatches):
+                    self._version = step
+                    self._sync.push(self._policy.weights(), self._engine, self._version)
+
+        names = dict.fromkeys(name for update in updates for name in update)
+        report.metrics |= {name: fmean(update[name] for update in updates if name in update) for name in names} | {
+            "lr": self._config.optim.lr * lr_factor,
+            "updates/skipped": sum(not math.isfinite(update["grad_norm"]) for update in updates),
+            "time/rollout": self._sampled_at - started,
+        }
+        if self._filter:
+            report.metrics["groups/kept"] = self._ranks.sum({"kept": len(kept)})["kept"]
+            report.metrics["groups/sampled"] = len(report.records)
+        return report
+
+    def evaluate(self) -> Report:
+        return evaluate(self._job, self._sampler, self._held_out, self._version) if self._held_out else Report()
+
+    def export(self, folder: Path) -> None:
+        self._policy.export(folder)
+
+    def _as_they_arrive(self, groups: Iterable[Group], seen: list[Group]) -> Iterator[list[Trajectory]]:
+        for group in groups:
+            self._sampled_at = time.perf_counter()
+            seen.append(group)
+            assign_advantages(group.scored, self._estimator, self._rewards.weights, self._ranks)
+            yield group.scored
+
+    def _all_at_once(self, groups: list[Group]) -> list[Minibatch]:
+        scored = {group.visit: group.scored for group in sorted(groups, key=lambda group: group.visit) if group.scored}
+        samples = [[trajectory.sample for trajectory in group] for group in scored.values()]
+        old_policy = None if self._updates_once else self._policy
+        for backend, output in ((self._critic, "value"), (old_policy, "logp")):
+            if backend:
+                predictions = iter(backend.predict(samples, output))
+                for sample in (sample for group in samples for sample in group):
+                    sample.signals[f"old_{output}"] = next(predictions)
+        trajectories = [trajectory for group in scored.values() for trajectory in group]
+        assign_advantages(trajectories, self._estimator, self._rewards.weights, self._ranks)
+
+        # Dealt over all ranks' groups, so that the number of ranks does not change a minibatch.
+        visits = sorted(self._ranks.gather(list(scored)))
+        count = max(1, min(self._config.optim.minibatches, len(visits)))
+        minibatches = [[scored[visit] for visit in visits[index::count] if visit in scored] for index in range(count)]
+        return [*minibatches] * self._config.optim.epochs
+
+    def _update_critic(self, critic: Backend, minibatch: Minibatch, lr: float) -> dict[str, float]:
+        metrics = CriticUpdate(self._loss, self._config.critic.clip).backpropagate(critic, minibatch, self._ranks)
+        critic.apply_gradient(lr)
+        return {f"critic/{name}": value for name, value in metrics.items()}
+
+    def _check_sizes(self) -> None:
+        rollout, optim = self._config.rollout, self._config.optim
+        if rollout.group_size < self._estimator.min_group_size:
+            raise UserError(
+                f"rollout.group_size must be at least {self._estimator.min_group_size} for the estimator "
+                f"{self._config.estimator['name']}, which compares the replies to a prompt."
+            )
+        if optim.minibatches > rollout.prompts_per_step:
+            raise UserError(f"optim.minibatches is more than rollout.prompts_per_step ({rollout.prompts_per_step}).")

@@ -1,0 +1,107 @@
+"""The `relax` command. Each command imports what it needs, so that the light ones answer at once."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from relax_core.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from relax_core.config import Config
+
+# Compiled kernels are worth keeping past a reboot, which torch's default folder does not survive.
+COMPILE_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "relax" / "compiled"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = _parser().parse_args(arguments)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILE_CACHE))
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        parsed.command(parsed)
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="relax", description="Post-train a model from one config.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command, summary in (
+        ("train", _train, "train a model"),
+        ("check", _check, "validate the config, data and rewards; load no weights"),
+        ("eval", _evaluate, "measure a model, or the one that a run folder ended with"),
+    ):
+        sub = commands.add_parser(name, help=summary, usage=f"relax {name} [CONFIG] [key=value ...]")
+        sub.add_argument("settings", nargs="*", help="a YAML file, then overrides such as optim.lr=1e-5")
+        sub.set_defaults(command=command)
+    sub = commands.add_parser("hooks", help="list the installed components")
+    sub.add_argument("--json", action="store_true", help="print one JSON object")
+    sub.set_defaults(command=_hooks)
+    return parser
+
+
+def _config(settings: list[str]) -> Config:
+    from relax_core.config_parser import load_config
+
+    if settings and ("=" not in settings[0] or Path(settings[0]).is_file()):
+        return load_config(settings[0], settings[1:])
+    return load_config(None, settings)
+
+
+def _train(parsed: argparse.Namespace) -> None:
+    config = _config(parsed.settings)
+    from relax_core.loop import train
+
+    train(config)
+
+
+def _check(parsed: argparse.Namespace) -> None:
+    config = _config(parsed.settings)
+    from relax_core.loop import check
+
+    print(*check(config), "The config, the data and the rewards are in order.", sep="\n")
+
+
+def _evaluate(parsed: argparse.Namespace) -> None:
+    settings = parsed.settings
+    if settings and (run := Path(settings[0])).is_dir():
+        settings = [str(run / "config.yaml"), f"model.path={json.dumps(str(run / 'model'))}", *settings[1:]]
+    config = _config(settings)
+    from relax_core.loop import evaluate
+
+    metrics = evaluate(config).metrics
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(metrics, indent=2))
+
+
+def _hooks(parsed: argparse.Namespace) -> None:
+    from relax_core.hookspecs import HOOKS
+    from relax_core.registry import Registry
+
+    registry = Registry()
+    listing = {
+        hook: [{"name": e.component.name, "package": e.package, "summary": e.component.summary} for e in entries]
+        for hook, entries in zip(HOOKS.values(), registry.entries.values(), strict=True)
+    }
+    if parsed.json:
+        print(json.dumps(listing, indent=2))
+    else:
+        for hook, rows in listing.items():
+            print(hook, *(f"  {row['name']:<23} {row['package']:<12} {row['summary']}" for row in rows), sep="\n")
+    for package, why in registry.broken.items():
+        print(f"broken: {package}: {why}", file=sys.stderr)
+    for kind in HOOKS:
+        for name in registry.names(kind):
+            registry.find(kind, name)  # Raises for a name that two packages claim.

@@ -1,0 +1,134 @@
+"""The settings that the core owns. A component's own settings stand beside its code."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from relax_core.options import option
+
+# The share of the learning rate that is left at a given share of the run.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1.0 - done,
+    "cosine": lambda done: (1.0 + math.cos(math.pi * done)) / 2,
+}
+
+
+@dataclass
+class RunConfig:
+    dir: str = option("runs/default", "Folder for the run's config, metrics, rollouts and model.")
+    steps: int = option(100, "Training steps.", at_least=1)
+    seed: int = option(0, "Seeds the data order, sampling and new weights.", at_least=0, at_most=2**63 - 1)
+    deterministic: bool | None = option(
+        None, "Fix which weights sample each batch of an async run. Default: on CPU, and not on GPU."
+    )
+
+
+@dataclass
+class LoraConfig:
+    rank: int = option(0, "Adapter rank; 0 trains all weights.", at_least=0)
+    alpha: float | None = option(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
+    targets: list[str] = option([], "Names of the layers to adapt. Default: every linear layer of the blocks.")
+
+
+@dataclass
+class ModelConfig:
+    path: str = option("???", "A checkpoint folder, or a model's name on the Hugging Face hub.")
+    dtype: str | None = option(
+        None, "Compute precision. Default: bfloat16 on GPU, float32 on CPU.", choices=("float32", "bfloat16")
+    )
+    compile: bool = option(True, "Compile the model's blocks on GPU.")
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+
+@dataclass
+class SourceConfig:
+    path: str = option("???", "A JSONL or Parquet file.")
+    weight: float = option(1.0, "This file's share of the prompts, relative to the others.", above=0)
+    prompt_key: str | None = option(None, "Default: data.prompt_key.")
+    label_key: str | None = option(None, "Default: data.label_key.")
+
+
+@dataclass
+class DataConfig:
+    path: str | None = option(None, "A JSONL or Parquet file.")
+    mix: dict[str, SourceConfig] = option({}, "Several named files with weights, in place of data.path.")
+    prompt_key: str = option("prompt", "Column with a string or a list of messages. Dots reach into objects.")
+    label_key: str | None = option(None, "Column with the answer. Default: label, or reward_model.ground_truth.")
+    system_prompt: str | None = option(None, "Put before every prompt that has no system message.")
+    chat_template: bool = option(True, "Send a string prompt as a user message, if the model has a chat template.")
+    template_kwargs: dict[str, Any] = option({}, "Passed to the chat template, such as enable_thinking.")
+    max_prompt_tokens: int | None = option(
+        None, "Longer prompts are left out and counted. Default: what the model's context allows.", at_least=1
+    )
+
+
+@dataclass
+class RolloutConfig:
+    prompts_per_step: int = option(8, "Prompts in a step, over all ranks.", at_least=1)
+    group_size: int = option(8, "Replies to each prompt.", at_least=1)
+    max_tokens: int = option(256, "A reply is cut off at this length.", at_least=1)
+    temperature: float = option(1.0, "Sampling temperature; the trainer uses it too.", above=0)
+    top_p: float = option(1.0, "Nucleus sampling; the trainer uses it too.", above=0, at_most=1)
+    staleness: int = option(0, "How many steps old a trained token may be; 0 is on-policy.", at_least=0)
+    overlap: bool | None = option(None, "Train on finished groups while the rest are sampled. Default: on GPU.")
+    max_refills: int = option(4, "Extra rounds of prompts that may replace the groups a filter drops.", at_least=0)
+
+
+@dataclass
+class OptimConfig:
+    lr: float = option(1e-6, "AdamW's peak learning rate.", at_least=0)
+    schedule: str = option("constant", "How the rate falls after the warm-up.", choices=SCHEDULES)
+    warmup_steps: int = option(0, "Steps over which the rate rises to its peak.", at_least=0)
+    beta1: float = option(0.9, "AdamW's decay of the gradient's mean.", at_least=0, at_most=0.999999)
+    beta2: float = option(0.999, "AdamW's decay of the gradient's square.", at_least=0, at_most=0.999999)
+    weight_decay: float = option(0.0, "AdamW's weight decay.", at_least=0)
+    max_grad_norm: float = option(1.0, "The gradient is scaled down to this norm.", above=0)
+    minibatches: int = option(1, "Updates that a step's groups are split over.", at_least=1)
+    epochs: int = option(1, "Passes over a step's groups.", at_least=1)
+
+    def lr_factor(self, step: int, steps: int) -> float:
+        """The share of the peak rate that step `step` of `steps` uses, counting from 1."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        return SCHEDULES[self.schedule]((step - 1 - self.warmup_steps) / (steps - self.warmup_steps))
+
+
+@dataclass
+class CriticConfig:
+    lr: float = option(1e-5, "The critic's peak learning rate.", at_least=0)
+    clip: float = option(0.5, "How far a value may move from the one that the advantage used.", above=0)
+
+
+@dataclass
+class EvalConfig:
+    path: str | None = option(None, "A file of held-out rows, with the same columns as the training data.")
+    holdout: int = option(0, "Without eval.path: how many prompts to keep out of training.", at_least=0)
+    every: int = option(20, "Steps between evaluations, besides those at the start and the end.", at_least=1)
+    samples: int = option(1, "Replies to each row: the k of pass@k.", at_least=1)
+    temperature: float | None = option(None, "Default: 0 for one sample, else rollout.temperature.", at_least=0)
+    pass_reward: float = option(1.0, "The least reward that counts as a pass.")
+
+
+@dataclass
+class Config:
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+
+    # Each of these holds a component's `name` and its options.
+    task: dict[str, Any] = field(default_factory=dict)
+    bridge: dict[str, Any] = field(default_factory=dict)
+    dialect: dict[str, Any] = field(default_factory=dict)
+    backend: dict[str, Any] = field(default_factory=dict)
+    engine: dict[str, Any] = field(default_factory=dict)
+    weight_sync: dict[str, Any] = field(default_factory=dict)
+    reward: dict[str, Any] = field(default_factory=dict)
+    filter: dict[str, Any] = field(default_factory=dict)
+    estimator: dict[str, Any] = field(default_factory=dict)
+    loss: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,77 @@
+"""Turns a YAML file and `key=value` overrides into checked dataclasses."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from relax_core.config import Config
+from relax_core.errors import UserError, suggest
+from relax_core.options import check_options
+
+T = TypeVar("T")
+
+
+def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    layers = [_read_file(Path(path))] if path else []
+    layers += [_read_override(override) for override in overrides]
+    return parse_options(Config, *layers)
+
+
+def parse_options(schema: type[T], *layers: Mapping[str, Any], key: str = "") -> T:
+    """An instance of the dataclass `schema`; later layers win. Errors name their key under `key`."""
+    prefix = f"{key}." if key else ""
+    for layer in layers:
+        _check_keys(schema, layer, prefix)
+    try:
+        parsed = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), *map(dict, layers)))
+    except MissingMandatoryValue as error:
+        raise UserError(f"{prefix}{error.full_key} is required.") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"{prefix}{error.full_key or ''}: {str(error).splitlines()[0]}") from error
+    check_options(parsed, key)
+    return cast(T, parsed)
+
+
+def _read_file(path: Path) -> Mapping[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as text:
+            content = OmegaConf.to_container(OmegaConf.load(text))
+    except (OSError, UnicodeError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"The config {path} must hold sections such as `model:`, not a list.")
+    # A section whose lines are all commented out reads as null.
+    return {str(name): {} if section is None else section for name, section in content.items()}
+
+
+def _read_override(override: str) -> Mapping[str, Any]:
+    if "=" not in override:
+        raise UserError(f"Expected key=value, not {override!r}.")
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([override])))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read {override!r}. Values are YAML, so put quotes around text: {error}") from error
+
+
+def _check_keys(schema: Any, values: Mapping[str, Any], prefix: str) -> None:
+    hints = get_type_hints(schema)
+    known = [field.name for field in dataclasses.fields(schema)]
+    for name, value in values.items():
+        if name not in known:
+            raise UserError(f"Unknown key {prefix}{name}. {suggest(str(name), known)}")
+        hint = hints[name]
+        is_dict = get_origin(hint) is dict
+        if (is_dict or dataclasses.is_dataclass(hint)) and not isinstance(value, Mapping):
+            example = "name" if is_dict else dataclasses.fields(hint)[0].name
+            raise UserError(f"{prefix}{name} is a section, not a value. Set a key in it, as in {name}.{example}=...")
+        if dataclasses.is_dataclass(hint):
+            _check_keys(hint, value, f"{prefix}{name}.")
+        elif is_dict and dataclasses.is_dataclass(item_schema := get_args(hint)[1]):
+            for item_name, item in value.items():
+                if isinstance(item, Mapping):
+                    _check_keys(item_schema, item, f"{prefix}{name}.{item_name}.")

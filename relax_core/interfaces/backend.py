@@ -1,0 +1,59 @@
+"""Training backends: a model, its gradient and its optimizer, over any number of ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from relax_core.job import Job
+    from relax_core.modeling.heads import Head
+    from relax_core.samples import Batch, Sample
+
+# From the head's named outputs, shaped like the batch's mask, to the micro-batch's summed loss.
+Objective = Callable[[dict[str, "Tensor"], "Batch"], "Tensor"]
+
+
+class Backend(ABC):
+    """Every rank makes the same calls, each with its own samples, or with none."""
+
+    @abstractmethod
+    def predict(self, groups: Iterable[Sequence[Sample]], output: str) -> list[NDArray[np.float32]]:
+        """One of the head's outputs at each sample's trained tokens, in order, with no gradient."""
+
+    @abstractmethod
+    def accumulate(self, groups: Iterable[Sequence[Sample]], objective: Objective) -> None:
+        """Add the objective's gradient, summed over micro-batches and ranks. `groups` is read lazily."""
+
+    @abstractmethod
+    def finish_gradient(self, scale: float) -> float:
+        """Multiply the gradient by `scale` and clip it. Return its norm before clipping."""
+
+    @abstractmethod
+    def apply_gradient(self, lr: float) -> None:
+        """Update the weights and clear the gradient. A gradient that is not finite is only cleared."""
+
+    @abstractmethod
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each whole weight once, under the bridge's name, in compute precision, with adapters merged in."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write the weights as a checkpoint that the bridge loads."""
+
+
+@dataclass
+class BackendFactory(ABC):
+    @abstractmethod
+    def start(self, job: Job, head: Head, *, reference: bool = False) -> Backend:
+        """Load the job's model under `head`.
+
+        With `reference`, an objective also gets each output of the starting weights, as "reference/NAME".
+        """

@@ -1,0 +1,98 @@
+"""Model bridges: from a checkpoint to a network that the backends and the embedded engine can run."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from huggingface_hub.errors import GatedRepoError
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from relax_core.errors import UserError
+
+
+class Attention(Protocol):
+    """Causal attention, supplied by whoever runs the model: it knows the packing and holds any cache.
+
+    Queries are [tokens, heads, size]; keys and values may have fewer heads. The result is shaped like the queries.
+    `layer` identifies the caller, which attends once in a forward pass.
+    """
+
+    def __call__(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0, softcap: float = 0.0
+    ) -> Tensor: ...
+
+
+class LanguageModel(nn.Module, ABC):
+    """A network split into a trunk and a head. Weights go by their names in `network`."""
+
+    network: nn.Module
+    hidden_size: int
+
+    # False if tokens interact other than through the given `Attention`, as in recurrent layers.
+    packs: bool = True
+
+    @abstractmethod
+    def blocks(self) -> Sequence[nn.Module]:
+        """The repeated layers: the unit of sharding, compiling and activation checkpointing."""
+
+    @abstractmethod
+    def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """The trunk: from packed ids and their positions, both [tokens], to [tokens, hidden_size]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The head, with any scaling or soft-capping."""
+
+    @abstractmethod
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        """Write a checkpoint of this architecture that holds `weights`. The caller adds the tokenizer."""
+
+    def unpacked_hidden(self, ids: Tensor) -> Tensor:
+        """For a model that does not pack: the trunk on [rows, tokens], padded on the right."""
+        raise NotImplementedError
+
+    def unpacked_next(self, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """For a model that does not pack: next-token logits for each row of `ids`, and the next call's state."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    tokenizer: PreTrainedTokenizerBase
+    eos_ids: frozenset[int]
+    context_length: int | None
+
+    # Rows of the head past this are padding, and are never sampled.
+    vocab_size: int
+
+
+@dataclass
+class ModelBridge(ABC):
+    @abstractmethod
+    def inspect(self, path: str) -> ModelInfo:
+        """Check the checkpoint and describe it, without loading weights."""
+
+    @abstractmethod
+    def load(self, path: str) -> LanguageModel:
+        """A new copy of the model: on the CPU, in the checkpoint's precision, with dropout off."""
+
+
+def read_model_config(path: str) -> dict[str, Any]:
+    """The config.json of a checkpoint folder or a hub model."""
+    if Path(path).is_file():
+        raise UserError(f"model.path: {path} is a file. Give the folder that holds config.json.")
+    try:
+        return json.loads(Path(cached_file(path, "config.json")).read_bytes())
+    except (OSError, ValueError, TypeError) as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            cause = f"is gated. Ask for access at https://huggingface.co/{path}, then run `hf auth login`"
+        elif Path(path).is_dir():
+            cause = "has no readable config.json"
+        else:
+            cause = "is not a folder, and the Hugging Face hub did not serve it. If it is private, run `hf auth login`"
+        raise UserError(f"model.path: {path} {cause}.") from error

@@ -1,0 +1,73 @@
+"""Rollout engines: token ids in, token ids and their log-probs out."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from relax_core.job import Job
+
+
+@dataclass(frozen=True)
+class Request:
+    """`seed`, below 2**63, decides the reply: it must not depend on what else is being sampled."""
+
+    prompt: NDArray[np.int32]
+    max_tokens: int
+    seed: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The sampled ids, with the stop token if there is one, and for each its log-prob and weight version.
+
+    Log-probs are those of the distribution sampled from, after temperature and top-p.
+    At temperature 0 the likeliest token is taken, and log-probs are those at temperature 1.
+    """
+
+    ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+    stop: Literal["stop", "length"]
+
+
+class Engine(ABC):
+    """Samples in the background. It starts with the checkpoint's weights, as version 0."""
+
+    @abstractmethod
+    def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        """Queue the requests and return at once. If the engine dies, the futures hold its error."""
+
+    @abstractmethod
+    def paused(self) -> AbstractContextManager[None]:
+        """Within this block no weight is read. Unfinished replies go on after it."""
+
+    @abstractmethod
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int, *, share: bool = False) -> None:
+        """While paused, replace every weight. An unknown or missing name is an error.
+
+        With `share`, the engine may keep the tensors themselves, which the caller then changes only while paused.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop, and release all that the engine holds."""
+
+
+@dataclass
+class EngineFactory(ABC):
+    @abstractmethod
+    def start(self, job: Job, max_length: int) -> Engine:
+        """An engine for requests whose prompt and reply take at most `max_length` tokens."""

@@ -1,0 +1,41 @@
+"""Rewards. They run in worker processes, which import this module and not torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relax_core.data.rows import Row
+
+# A number; a mapping with the number under "score" and others to log; None where the reward does not apply;
+# or the exception that failed this reply alone.
+Score = float | Mapping[str, Any] | None | Exception
+
+
+@dataclass(frozen=True)
+class Reply:
+    row: Row
+    text: str
+    ids: list[int]
+    truncated: bool
+    max_tokens: int
+    step: int
+
+
+@dataclass
+class Reward(ABC):
+    """An exception, a NaN or a timeout is a failure: the reply is left out and counted."""
+
+    @property
+    def batched(self) -> bool:
+        """True to get a whole group in each call. Otherwise replies come one at a time, each with its own limit."""
+        return False
+
+    def load(self) -> None:  # noqa: B027
+        """Import what scoring needs. Called once in each worker, outside the time limit."""
+
+    def check(self, row: Row) -> None:  # noqa: B027
+        """Raise `UserError` if replies to this row cannot be scored. Called before any model loads."""
+
+    @abstractmethod
+    def score(self, replies: Sequence[Reply]) -> Sequence[Score]: ...

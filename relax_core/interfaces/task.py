@@ -1,0 +1,55 @@
+"""Tasks: what one step of the loop does."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from relax_core.job import Job
+
+
+@dataclass
+class Report:
+    """Metrics over all ranks, and the samples behind them as JSON objects."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    records: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Trainer(ABC):
+    """A task whose config and data have been checked. Every rank makes the same calls."""
+
+    @abstractmethod
+    def summary(self) -> list[str]:
+        """Lines that tell the user what will be trained on, and what was left out."""
+
+    @abstractmethod
+    def started(self) -> AbstractContextManager[None]:
+        """Load the models, and release them at the end of the block."""
+
+    @abstractmethod
+    def step(self, step: int) -> Report:
+        """Train step `step`, counting from 1."""
+
+    @abstractmethod
+    def evaluate(self) -> Report:
+        """Measure the current weights on held-out rows. The report is empty if there are none."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write the trained model."""
+
+
+@dataclass
+class Task(ABC):
+    @abstractmethod
+    def prepare(self, job: Job) -> Trainer:
+        """Check all that can be checked without loading weights."""
+
+    @abstractmethod
+    def evaluate(self, job: Job) -> Report:
+        """Measure the job's model as it is, on the held-out rows or else on all rows."""

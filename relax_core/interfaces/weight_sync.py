@@ -1,0 +1,23 @@
+"""Weight-sync strategies: how the trainer's weights reach the engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from relax_core.interfaces.engine import Engine
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class WeightSync(ABC):
+    @abstractmethod
+    def push(self, weights: Iterable[tuple[str, Tensor]], engine: Engine, version: int) -> None:
+        """Make the paused engine serve `weights` as `version`.
+
+        Every rank calls this and must read `weights` to the end, since ranks gather each tensor together.
+        """

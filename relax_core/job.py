@@ -1,0 +1,86 @@
+"""A config joined with what it refers to: the plugins, the processes and the model's files."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from relax_core.config import Config
+from relax_core.config_parser import parse_options
+from relax_core.errors import UserError
+from relax_core.interfaces.bridge import ModelBridge, ModelInfo, read_model_config
+from relax_core.interfaces.dialect import LossMaskDialect
+from relax_core.ranks import Ranks
+from relax_core.registry import Registry
+
+
+class Job:
+    """Building a job loads no weights. It writes the defaults it picks back into `config`."""
+
+    def __init__(self, config: Config, registry: Registry | None = None) -> None:
+        self.config = config
+        self.registry = registry or Registry()
+        self.ranks = Ranks.from_environment()
+        self.device = self.ranks.device
+        self.on_gpu = self.device.type == "cuda"
+        self.dtype: torch.dtype = getattr(torch, config.model.dtype or ("bfloat16" if self.on_gpu else "float32"))
+        self.compiles = self.on_gpu and config.model.compile
+        self.deterministic = not self.on_gpu if config.run.deterministic is None else config.run.deterministic
+
+    def component(self, kind: str, default: str | None = None) -> Any:
+        """The component that the config's section `kind` names; None if neither it nor `default` names one."""
+        section = dict(getattr(self.config, kind))
+        name = section.pop("name", None) or default
+        if name is None:
+            if section:
+                raise UserError(f"{kind}.name is required, since {kind}.{next(iter(section))} is set.")
+            return None
+        built = self.build(kind, str(name), section, key=kind)
+        setattr(self.config, kind, {"name": name, **dataclasses.asdict(built)})
+        return built
+
+    def build(self, kind: str, name: str, options: Mapping[str, Any], *, key: str) -> Any:
+        try:
+            schema = self.registry.load(kind, name)
+        except UserError as error:
+            raise UserError(f"{key}.name: {error}") from error
+        # A component with no options needs no decorator; one that adds options without it would ignore them.
+        if "__dataclass_fields__" not in vars(schema):
+            schema = dataclasses.dataclass(schema)
+        return parse_options(schema, options, key=key)
+
+    @property
+    def default_backend(self) -> str:
+        installed = self.registry.names("backend")
+        return installed[0] if len(installed) == 1 and not self.registry.broken else "fsdp"
+
+    @cached_property
+    def bridge(self) -> ModelBridge:
+        model_type = read_model_config(self.config.model.path).get("model_type")
+        return self.component("bridge", model_type if model_type in self.registry.names("bridge") else "hf")
+
+    @cached_property
+    def model(self) -> ModelInfo:
+        return self.bridge.inspect(self.config.model.path)
+
+    @cached_property
+    def dialect(self) -> LossMaskDialect | None:
+        """The dialect that the config names, else the first that recognises the model's chat template."""
+        if self.config.dialect:
+            return self.component("dialect")
+        for name in self.registry.names("dialect"):
+            try:
+                candidate = self.build("dialect", name, {}, key="dialect")
+            except UserError:
+                continue  # A broken plugin stops only the runs that name it.
+            if candidate.recognises(self.model.tokenizer):
+                return self.component("dialect", name)
+        return None
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that finish a reply."""
+        closing = self.dialect.closing_ids(self.model.tokenizer) if self.dialect else ()
+        return self.model.eos_ids.union(closing)

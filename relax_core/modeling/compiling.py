@@ -1,0 +1,41 @@
+"""Compiles a function once for every token count."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from relax_core.interfaces.bridge import LanguageModel
+
+# Blocks of one class share their compiled variants: decode, prefill, training and reference, for each kind of layer.
+MAX_VARIANTS = 64
+
+
+def varies(tensor: Tensor, dim: int = 0) -> Tensor:
+    """Tell the compiler that this dimension changes from call to call."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """In each tensor argument, the first dimension above 1 counts tokens and may vary. The others are fixed."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_VARIANTS)
+    fast = torch.compile(function, dynamic=False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Tensor) and leaf.numel() > 1:
+                varies(leaf, next(dim for dim, size in enumerate(leaf.shape) if size > 1))
+        return fast(*args, **kwargs)
+
+    return call
+
+
+def compile_blocks(model: LanguageModel) -> None:
+    # A model that does not pack runs its own attention and cache, whose shapes change at every token.
+    if model.packs:
+        for block in model.blocks():
+            block.forward = compiled(block.forward)

@@ -1,0 +1,82 @@
+"""Heads: from the hidden states at trained positions to what a loss reads."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from relax_core.interfaces.bridge import LanguageModel
+from relax_core.modeling.compiling import compiled
+
+# The logit of a token that cannot be drawn. Finite, so that its probability times its log-prob is 0.
+NEVER = -1e30
+LOGITS_PER_CHUNK = {"cuda": 2**29, "cpu": 2**24}
+
+
+def tempered(logits: Tensor, vocab_size: int, temperature: Tensor | float) -> Tensor:
+    """The policy's logits, in float32. The sampler and the trainer both get them here."""
+    logits = logits.float() / temperature
+    if vocab_size < logits.shape[-1]:
+        logits = logits.masked_fill(torch.arange(logits.shape[-1], device=logits.device) >= vocab_size, NEVER)
+    return logits
+
+
+def nucleus_floor(logits: Tensor, top_p: Tensor | float) -> Tensor:
+    """The least logit among the fewest tokens that hold `top_p` of the probability, as [rows, 1]."""
+    ordered = logits.detach().sort(descending=True).values
+    left_after = ordered.softmax(-1).flip(-1).cumsum(-1).flip(-1)[:, 1:]
+    return ordered.gather(1, (left_after > 1 - top_p).sum(-1, keepdim=True))
+
+
+class Head(nn.Module):
+    """Maps hidden states [tokens, size] and the ids that followed them to named outputs, each [tokens]."""
+
+    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+        """Create any weights of the head's own."""
+
+
+class LogProbHead(Head):
+    """Gives "logp", and "entropy" if asked, a chunk at a time: tokens x vocabulary never exists at once."""
+
+    def __init__(self, vocab_size: int, temperature: float = 1.0, top_p: float = 1.0, *, entropy: bool = False) -> None:
+        super().__init__()
+        self.vocab_size, self.temperature, self.top_p, self.entropy = vocab_size, temperature, top_p, entropy
+
+    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+        score = partial(self._score, model.logits)
+        self._score_chunk = compiled(score) if compiles else score
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        rows_per_chunk = max(4, LOGITS_PER_CHUNK[hidden.device.type] // self.vocab_size)
+        count = -(-len(hidden) // rows_per_chunk)
+        *early, last = zip(hidden.chunk(count), targets.chunk(count), strict=True)
+        # The backward pass starts with the last chunk, so only the others need recomputing.
+        chunks = [checkpoint(self._score_chunk, *rows, use_reentrant=False, preserve_rng_state=False) for rows in early]
+        chunks.append(self._score_chunk(*last))
+        return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+    def _score(self, to_logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        logits = tempered(to_logits(hidden), self.vocab_size, self.temperature)
+        if self.top_p < 1:
+            # The sampled token was inside the nucleus, even if rounding or an update has since pushed it out.
+            floor = nucleus_floor(logits, self.top_p).minimum(logits.detach().gather(1, targets[:, None]))
+            logits = logits.masked_fill(logits < floor, NEVER)
+        logprobs = logits.log_softmax(-1)
+        outputs = {"logp": -F.nll_loss(logprobs, targets, reduction="none")}
+        if self.entropy:
+            outputs["entropy"] = -(logprobs.exp() * logprobs).sum(-1)
+        return outputs
+
+
+class ValueHead(Head):
+    """Gives "value": the reward that the critic expects from here on. It starts at 0."""
+
+    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+        self.weight = nn.Parameter(torch.zeros(model.hidden_size))
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"value": hidden.float() @ self.weight.float() + self.bias.float()}

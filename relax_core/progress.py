@@ -1,0 +1,35 @@
+"""What the user sees while a run goes on: a line for each step, which reads the same in a log file."""
+
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from statistics import fmean
+
+SHOWN = {"reward/mean": "reward {:.3f}", "loss": "loss {:.4f}", "reply/length": "reply length {:.0f}"}
+# Shown only when they are not zero.
+TROUBLE = {"reward/failed": "{:.0f} rewards failed", "updates/skipped": "update skipped: the gradient is not finite"}
+
+
+class Progress:
+    def __init__(self, steps: int, *, visible: bool) -> None:
+        self._steps, self._visible = steps, visible
+        self._recent_seconds: deque[float] = deque(maxlen=10)
+
+    def say(self, line: str) -> None:
+        if self._visible:
+            print(line, flush=True)
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._recent_seconds.append(metrics["time/step"])
+        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
+        speed = f"{metrics.get('tokens/reply', 0) / metrics['time/step']:,.0f} tokens/s"
+        number = f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        self.say("  ".join([number, *_fields(metrics), speed, f"{left} left"]))
+
+    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.say("  ".join([f"held out, after step {step}:", *_fields(metrics)]))
+
+
+def _fields(metrics: Mapping[str, float]) -> list[str]:
+    shown = [form.format(metrics[name]) for name, form in SHOWN.items() if name in metrics]
+    return shown + [form.format(metrics[name]) for name, form in TROUBLE.items() if metrics.get(name)]
