@@ -1,4 +1,4 @@
-"""Runs the model over the KV cache on a GPU: Triton attention, compiled blocks, and a CUDA graph for each batch size."""
+"""Runs the model on a GPU: Triton attention, compiled blocks, and a CUDA graph for each batch size."""
 
 import logging
 import warnings

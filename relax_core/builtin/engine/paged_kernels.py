@@ -53,9 +53,10 @@ def _decode(
     # The first split caches the new token and starts its softmax with it. No program reads it back.
     new = row * WIDTH + kv_head * SIZE + lanes
     new_k, new_v = tl.load(K + new, mask=lanes < SIZE, other=0.0), tl.load(V + new, mask=lanes < SIZE, other=0.0)
-    new_cell = store + tl.load(table + position).to(tl.int64) * (2 * WIDTH) + lanes
-    tl.store(new_cell, new_k, mask=(lanes < SIZE) & (split == 0))
-    tl.store(new_cell + WIDTH, new_v, mask=(lanes < SIZE) & (split == 0))
+    if split == 0:
+        new_cell = store + tl.load(table + position).to(tl.int64) * (2 * WIDTH) + lanes
+        tl.store(new_cell, new_k, mask=lanes < SIZE)
+        tl.store(new_cell + WIDTH, new_v, mask=lanes < SIZE)
     own_score, _slope = scaled_scores(tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1), scale, SOFTCAP)
     peak = tl.where(split == 0, own_score, HIDDEN)
     total = tl.full([ROWS], 1.0, tl.float32)
