@@ -1,0 +1,51 @@
+"""The built-in components keep the contracts that plugins are held to."""
+
+import pytest
+
+from relax_core.registry import Registry
+from relax_core.testing import contracts
+
+
+def built_in(kind):
+    return [entry.component.name for entry in Registry().entries[kind] if entry.package == "relax-core"]
+
+
+class TestEstimators(contracts.EstimatorContract):
+    @pytest.fixture(autouse=True, params=built_in("estimator"))
+    def each_estimator(self, request):
+        self.component = request.param
+
+
+class TestLosses(contracts.LossContract):
+    @pytest.fixture(autouse=True, params=built_in("loss"))
+    def each_loss(self, request):
+        self.component = request.param
+
+
+class TestHfBridge(contracts.BridgeContract):
+    component = "hf"
+
+    # Tied weights; a window and soft caps; learned positions and dropout; layers that cannot pack.
+    @pytest.fixture(autouse=True, params=["llama", "gemma2", "gpt2", "lfm2"])
+    def each_architecture(self, request):
+        self.model_type = request.param
+
+
+class TestEmbedded(contracts.EngineContract):
+    component = "embedded"
+
+
+class TestEmbeddedWithoutPacking(TestEmbedded):
+    model_type = "lfm2"
+
+
+class TestColocated(contracts.WeightSyncContract):
+    component = "colocated"
+
+
+class TestChatMl(contracts.DialectContract):
+    component = "chatml"
+
+
+class TestMath(contracts.RewardContract):
+    component = "math"
