@@ -49,6 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     sub = commands.add_parser("hooks", help="list the installed components")
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub.set_defaults(command=_hooks)
+    sub = commands.add_parser("new-plugin", help="write an installable plugin, with tests, in the current folder")
+    sub.add_argument("kind", metavar="KIND", help="bridge, estimator, dialect, weight_sync or engine")
+    sub.add_argument("name", metavar="NAME", help="the name that a config chooses it by")
+    sub.set_defaults(command=_new_plugin)
     return parser
 
 
@@ -105,3 +109,11 @@ def _hooks(parsed: argparse.Namespace) -> None:
     for kind in HOOKS:
         for name in registry.names(kind):
             registry.find(kind, name)  # Raises for a name that two packages claim.
+
+
+def _new_plugin(parsed: argparse.Namespace) -> None:
+    from relax_core.scaffold import write_plugin
+
+    folder = write_plugin(parsed.kind, parsed.name, Path())
+    print(f"Wrote {folder}. Install and test it with:", f"  pip install -e './{folder}[test]'", sep="\n")
+    print(f"  pytest {folder}")
