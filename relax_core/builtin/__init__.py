@@ -68,5 +68,15 @@ def relax_filters() -> list[Component]:
 def relax_rewards() -> list[Component]:
     return [
         *_components("rewards.math", ("math", "Math", "1 if the final answer equals the label, by math-verify")),
+        *_components("rewards.dapo", ("dapo", "Dapo", "1 if the last `Answer:` line has the integer label, else -1")),
+        *_components(
+            "rewards.text",
+            ("f1", "F1", "Overlap of the reply's words with the label's"),
+            ("boxed_f1", "BoxedF1", "The same, for the last boxed answer"),
+            ("multiple_choice", "MultipleChoice", "1 if the last <answer> tag holds the label"),
+        ),
+        *_components("rewards.gym", ("reasoning_gym", "ReasoningGym", "The scorer of the row's reasoning-gym task")),
+        *_components("rewards.remote", ("http", "Http", "Posts each reply to a server, which returns the score")),
+        *_components("rewards.overlong", ("overlong", "Overlong", "DAPO's soft length penalty, from 0 to -1")),
         *_components("rewards.function", ("function", "Function", "Your own function, named as file.py:function")),
     ]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from relax_core.data.rows import Row
 
@@ -22,9 +22,23 @@ class Reply:
     step: int
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What the run allows."""
+
+    seconds: float = 120.0  # for one call of `score`, after which its process is killed
+    steps: int = 1
+
+
 @dataclass
 class Reward(ABC):
     """An exception, a NaN or a timeout is a failure: the reply is left out and counted."""
+
+    default_timeout: ClassVar[float] = Limits.seconds
+    # A penalty adjusts other parts. A reply that they do not score is left out, not given the penalty alone.
+    is_penalty: ClassVar[bool] = False
+
+    limits = Limits()  # Set before `load`. It has no annotation, which would make it an option.
 
     @property
     def batched(self) -> bool:
@@ -32,7 +46,7 @@ class Reward(ABC):
         return False
 
     def load(self) -> None:  # noqa: B027
-        """Import what scoring needs. Called once in each worker, outside the time limit."""
+        """Import what scoring needs. Called once in the trainer and in each worker, outside the time limit."""
 
     def check(self, row: Row) -> None:  # noqa: B027
         """Raise `UserError` if replies to this row cannot be scored. Called before any model loads."""
