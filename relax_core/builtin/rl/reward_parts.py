@@ -1,28 +1,32 @@
 """Reads the `reward` section: which rewards score which rows, and with what weights."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from relax_core import UserError, option
 from relax_core.config_parser import parse_options
 from relax_core.data.rows import Row
-from relax_core.errors import describe
-from relax_core.interfaces.reward import Reward
+from relax_core.errors import describe, suggest
+from relax_core.interfaces.reward import Limits, Reward
 from relax_core.job import Job
 
 T = TypeVar("T")
 
 # These follow "reward/" in metrics of their own.
-RESERVED_NAMES = ("mean", "std", "failed")
+RESERVED_NAMES = ("mean", "std", "failed", "source")
+FUNCTION = "function"  # the registered reward that file.py:function is short for
 
 
 @dataclass
 class RewardSettings:
     parts: dict[str, Any] = option({}, "Several named rewards, in place of reward.name. Their weighted sum counts.")
-    timeout: float = option(120.0, "Seconds that one call of a reward may take.", above=0)
-    workers: int | None = option(None, "Scoring processes on each rank. Default: one a core, up to 8.", at_least=1)
+    timeout: float | None = option(None, "Seconds that one call may take. Default: 15 for math, else 120.", above=0)
+    workers: int | None = option(
+        None, "Scoring processes on each rank. Default: one a core, and more while rewards wait.", at_least=1
+    )
 
 
 @dataclass
@@ -36,21 +40,22 @@ class RewardParts:
     def __init__(self, job: Job, rows: Sequence[Row]) -> None:
         self._job = job
         self.rewards: dict[str, Reward] = {}
+        self.recipes: dict[str, bytes] = {}  # each reward, pickled before `load` built what may not pickle
         self.weights: dict[str, float] = {}
         self._sources: dict[str, list[str]] = {}
-        self.settings, rest = _split(RewardSettings, job.config.reward, "reward")
+        self.settings, single = _split(RewardSettings, job.config.reward, "reward")
         resolved = dataclasses.asdict(self.settings)
-        if self.settings.parts and rest:
-            raise UserError(f"Set reward.parts or reward.{next(iter(rest))}, not both.")
+        if self.settings.parts and single:
+            raise UserError(f"Set reward.parts or reward.{next(iter(single))}, not both.")
         for key, section in self.settings.parts.items():
-            if not isinstance(section, Mapping):
+            if not isinstance(section, Mapping | None):
                 raise UserError(f"reward.parts.{key} is a section. Set reward.parts.{key}.name.")
-            resolved["parts"][key] = self._add(key, {"name": key, **section}, f"reward.parts.{key}")
-        name = str(rest.get("name", PartSettings.name))
+            resolved["parts"][key] = self._add(key, {"name": key, **(section or {})}, f"reward.parts.{key}")
+        name = str(single.get("name", PartSettings.name))
         # As in slime, a row's rm_type replaces a single built-in reward, but not a function of the user's.
-        self._default = None if self.settings.parts or ":" in name else name
+        self._rows_choose = not (self.settings.parts or ":" in name or name == FUNCTION)
         if not self.settings.parts:
-            resolved |= self._add(name.rpartition(":")[2], rest, "reward")
+            resolved |= self._add(name.rpartition(":")[2], single, "reward")
         job.config.reward = resolved
         for row in rows:
             self._check(row)
@@ -58,26 +63,47 @@ class RewardParts:
     def of(self, row: Row) -> list[str]:
         """The names of the parts that score this row."""
         rm_type = row.metadata.get("rm_type")
-        if self._default and rm_type:
+        if self._rows_choose and rm_type:
             return [str(rm_type)]
         return [key for key, only in self._sources.items() if not only or row.source in only or rm_type in only]
 
+    def only_penalties(self, keys: Iterable[str]) -> bool:
+        return all(self.rewards[key].is_penalty for key in keys)
+
     def _add(self, key: str, section: Mapping[str, Any], setting: str) -> dict[str, Any]:
+        """Load a part, and return its section with the defaults filled in."""
         part, options = _split(PartSettings, section, setting)
         if key in RESERVED_NAMES:
             raise UserError(f"{setting}: the name {key!r} is taken by a metric. Choose another.")
         if part.name.endswith(".py"):
             raise UserError(f"{setting}.name: name the function too, as in {part.name}:score.")
         if ":" in part.name:
-            reward = self._job.build("reward", "function", options | {"path": part.name}, key=setting)
+            reward = self._job.build("reward", FUNCTION, options | {"path": part.name}, key=setting)
         else:
             reward = self._job.build("reward", part.name, options, key=setting)
+            options = dataclasses.asdict(reward)
         self._load(key, reward, part.weight, f"{setting}.name")
         self._sources[key] = part.sources
-        return dataclasses.asdict(part) | dataclasses.asdict(reward)
+        return dataclasses.asdict(part) | options
+
+    def _add_rm_type(self, name: str, place: str) -> None:
+        """Data may pick a registered reward, with its defaults. It can name no code and set no option."""
+        known = [known for known in self._job.registry.names("reward") if known != FUNCTION]
+        if name not in known:
+            raise UserError(
+                f"{place}: rm_type must be a registered reward, not {name!r:.80}. {suggest(name, known)} "
+                "To score such rows another way, list the name under the `sources` of one of reward.parts."
+            )
+        try:
+            reward = self._job.build("reward", name, {}, key="reward")
+        except UserError as error:
+            raise UserError(f"{place}: rm_type {name!r} must be set up in the config: {error}") from error
+        self._load(name, reward, 1.0, f"{place}: rm_type {name!r}")
 
     def _load(self, key: str, reward: Reward, weight: float, setting: str) -> None:
         try:
+            reward.limits = Limits(self.settings.timeout or reward.default_timeout, self._job.config.run.steps)
+            self.recipes[key] = pickle.dumps(reward)
             reward.load()
         except UserError as error:
             raise UserError(f"{setting}: {error}") from error
@@ -86,13 +112,15 @@ class RewardParts:
         self.rewards[key], self.weights[key] = reward, weight
 
     def _check(self, row: Row) -> None:
-        if not (keys := self.of(row)):
-            raise UserError(f"{row.place}: no reward lists this row's source, {row.source!r}, under `sources`.")
+        keys = self.of(row)
         for key in keys:
             if key not in self.rewards:
-                setting = f"{row.place}: rm_type"
-                self._load(key, self._job.build("reward", key, {}, key=setting), 1.0, setting)
+                self._add_rm_type(key, row.place)
             self.rewards[key].check(row)
+        if not keys or (self.only_penalties(keys) and not self.only_penalties(self._sources)):
+            names = " or ".join(repr(name) for name in (row.source, row.metadata.get("rm_type")) if name)
+            reason = f"no part lists {names} under `sources`" if names else "it has no data_source or rm_type"
+            raise UserError(f"{row.place}: no reward scores this row, as {reason}.")
 
 
 def _split(schema: type[T], section: Mapping[str, Any], key: str) -> tuple[T, dict[str, Any]]:

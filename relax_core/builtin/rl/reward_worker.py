@@ -1,18 +1,23 @@
 """What runs in a scoring process. It imports little, so that a killed worker is soon replaced."""
 
 import math
-import multiprocessing
 import os
-import threading
+import pickle
+import subprocess
+import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from numbers import Real
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
+import relax_core
 from relax_core.errors import describe
 from relax_core.interfaces.reward import Reply, Reward
 
-_rewards: dict[str, Reward] = {}
+MAX_ERROR_CHARACTERS = 500
+LIBRARY_FOLDERS = (*relax_core.__path__, str(Path(os.__file__).parent), "<")
 
 
 @dataclass(frozen=True)
@@ -24,26 +29,41 @@ class PartScore:
     error: str | None = None
 
 
-def start(rewards: Mapping[str, tuple[type[Reward], dict[str, Any]]]) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    for key, (cls, options) in rewards.items():
-        _rewards[key] = cls(**options)
-        _rewards[key].load()
+def main(descriptor: int) -> None:
+    """Load the rewards, then score on the main thread, where a reward may use signals."""
+    # The trainer holds the other end of stdin. A thread could not watch it: code stuck in C keeps the GIL.
+    _watchdog = subprocess.Popen(["/bin/sh", "-c", f"read _; kill -s KILL -- -{os.getpid()}"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # The trainer's stdout may be JSON, which a reward's prints would break.
+    os.set_inheritable(descriptor, False)
+    with Connection(descriptor) as trainer, suppress(EOFError, ConnectionError):
+        recipes = trainer.recv()
+        try:
+            rewards: dict[str, Reward] = {key: pickle.loads(recipe) for key, recipe in recipes.items()}
+            for reward in rewards.values():
+                reward.load()
+        except Exception as error:
+            trainer.send(_explained(error))
+            return
+        trainer.send(None)
+        while True:
+            key, replies = trainer.recv()
+            trainer.send(_score(rewards[key], replies))
 
 
-def score(key: str, replies: Sequence[Reply]) -> list[PartScore]:
+def _score(reward: Reward, replies: Sequence[Reply]) -> list[PartScore]:
     try:
-        scores = list(_rewards[key].score(replies))
+        scores = list(reward.score(replies))
         if len(scores) != len(replies):
             raise ValueError(f"{len(scores)} scores came back for {len(replies)} replies")
-    except (Exception, SystemExit) as error:
-        return [PartScore(error=describe(error))] * len(replies)
+    except BaseException as error:
+        return [PartScore(error=_explained(error))] * len(replies)
     return [_checked(score) for score in scores]
 
 
 def _checked(score: Any) -> PartScore:
-    if isinstance(score, Exception):
-        return PartScore(error=describe(score))
+    if isinstance(score, BaseException):
+        return PartScore(error=_explained(score))
     named = score if isinstance(score, Mapping) else {"score": score}
     if "score" in named and named["score"] is None:
         return PartScore()
@@ -54,12 +74,18 @@ def _checked(score: Any) -> PartScore:
 
 
 def _finite(value: Any) -> float | None:
-    if isinstance(value, Real) or (hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0):
-        return float(value) if math.isfinite(value) else None
+    if hasattr(value, "__float__") and not isinstance(value, str):
+        with suppress(Exception):  # an array of several numbers, or an integer too large
+            return float(value) if math.isfinite(value) else None
     return None
 
 
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _explained(error: BaseException) -> str:
+    """The error, with the last line of the user's code that it passed through."""
+    frames = [
+        f" ({Path(frame.filename).name}, line {frame.lineno})"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(LIBRARY_FOLDERS) and "site-packages" not in frame.filename
+    ]
+    text = describe(error)[:MAX_ERROR_CHARACTERS] + "".join(frames[-1:])
+    return text.encode(errors="replace").decode()  # It is written to UTF-8 files.
