@@ -1,6 +1,9 @@
 """Turns a YAML file and `key=value` overrides into checked dataclasses."""
 
 import dataclasses
+import io
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -19,11 +22,36 @@ T = TypeVar("T")
 def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
     layers = [_read_file(Path(path))] if path else []
     layers += [_read_override(override) for override in overrides]
-    return parse_options(Config, *layers)
+    config = _parse(Config, layers, key="")
+    config.model.path = os.path.expanduser(config.model.path)  # A shell leaves the ~ in model.path=~/model.
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back as `config`."""
+    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(config)))
 
 
 def parse_options(schema: type[T], *layers: Mapping[str, Any], key: str = "") -> T:
-    """An instance of the dataclass `schema`; later layers win. Errors name their key under `key`."""
+    """An instance of the dataclass `schema`; later layers win. Errors name their key under `key`.
+
+    The values are taken as they stand, since `load_config` has already resolved them.
+    """
+    return _parse(schema, [_escaped(layer) for layer in layers], key)
+
+
+def _escaped(value: Any) -> Any:
+    """`value` with its text spelled so that OmegaConf finds no interpolation in it."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, Mapping):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return value
+
+
+def _parse(schema: type[T], layers: Sequence[Mapping[str, Any]], key: str) -> T:
     prefix = f"{key}." if key else ""
     for layer in layers:
         _check_keys(schema, layer, prefix)
@@ -39,14 +67,28 @@ def parse_options(schema: type[T], *layers: Mapping[str, Any], key: str = "") ->
 
 def _read_file(path: Path) -> Mapping[str, Any]:
     try:
-        with path.open(encoding="utf-8-sig") as text:
-            content = OmegaConf.to_container(OmegaConf.load(text))
-    except (OSError, UnicodeError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
+        text = path.read_text(encoding="utf-8-sig")
+        content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+    except UnicodeError as error:
+        raise UserError(f"The config {path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        raise UserError(f"The config {path} is not valid YAML: {_yaml_fault(error, text)}") from error
+    except (OSError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read the config {path}: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"The config {path} must hold sections such as `model:`, not a list.")
     # A section whose lines are all commented out reads as null.
     return {str(name): {} if section is None else section for name, section in content.items()}
+
+
+def _yaml_fault(error: yaml.MarkedYAMLError, text: str) -> str:
+    """Quotes the lines at fault, so that a tab or a no-break space shows."""
+    lines = text.split("\n")
+    marks = [mark.line for mark in (error.context_mark, error.problem_mark) if mark]
+    if "mapping values" in str(error.problem):  # The line above lacks a colon, or the space after it.
+        marks += [line - 1 for line in marks]
+    quoted = [f"\n  line {line + 1}: {lines[line]!r:.120}" for line in sorted(set(marks)) if 0 <= line < len(lines)]
+    return f"{error.problem}.{''.join(quoted)}"
 
 
 def _read_override(override: str) -> Mapping[str, Any]:
@@ -69,6 +111,8 @@ def _check_keys(schema: Any, values: Mapping[str, Any], prefix: str) -> None:
         if (is_dict or dataclasses.is_dataclass(hint)) and not isinstance(value, Mapping):
             example = "name" if is_dict else dataclasses.fields(hint)[0].name
             raise UserError(f"{prefix}{name} is a section, not a value. Set a key in it, as in {name}.{example}=...")
+        if hint in (str, str | None) and isinstance(value, Mapping | list):
+            raise UserError(f"{prefix}{name} must be text, but YAML reads it as {value!r:.80}. Put quotes around it.")
         if dataclasses.is_dataclass(hint):
             _check_keys(hint, value, f"{prefix}{name}.")
         elif is_dict and dataclasses.is_dataclass(item_schema := get_args(hint)[1]):
