@@ -8,6 +8,7 @@ from typing import Any
 from relax_core.errors import UserError
 
 MAX_LINE_CHARACTERS = 64 * 2**20
+FROM_ARRAY = "Each line must hold one object, as `jq -c '.[]'` writes them."
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 
@@ -38,8 +39,12 @@ def _read_jsonl(file: Path) -> Records:
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
+                if line.lstrip().startswith("["):
+                    raise UserError(f"{place} starts a JSON array. {FROM_ARRAY}") from error
                 reason = getattr(error, "msg", "nested too deeply, or a number too long")
                 raise UserError(f"{place} is not valid JSON ({reason}). Each line must hold one object.") from error
+            if isinstance(record, list):
+                raise UserError(f"{place} is a JSON array. {FROM_ARRAY}")
             if not isinstance(record, dict):
                 raise UserError(f"{place} must be a JSON object, not a {type(record).__name__}.")
             yield place, record

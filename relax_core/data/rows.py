@@ -1,12 +1,13 @@
 """A prompt with its label, checked."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from relax_core.data.files import read_records
-from relax_core.errors import UserError
+from relax_core.errors import UserError, suggest
 
 Messages = list[dict[str, Any]]
 
@@ -55,14 +56,15 @@ def _lookup(record: Any, key: str) -> Any:
     if not isinstance(record, dict):
         return None
     outer, _, inner = key.partition(".")
-    return record[key] if key in record else _lookup(record.get(outer), inner)
+    value = record[key] if key in record else _lookup(record.get(outer), inner)
+    return None if isinstance(value, float) and math.isnan(value) else value  # pandas writes NaN for an empty cell.
 
 
 def _required(record: dict[str, Any], key: str, setting: str, place: str) -> Any:
     if (value := _lookup(record, key)) is not None:
         return value
     if key in record:
-        raise UserError(f"{place}: the column {key!r} ({setting}) is null.")
+        raise UserError(f"{place}: the column {key!r} ({setting}) is null or NaN.")
     raise UserError(f"{place} has no column {key!r} ({setting}). Its columns: {', '.join(record)}.")
 
 
@@ -88,8 +90,10 @@ def _checked_prompt(prompt: Any, place: str) -> str | Messages:
 
 
 def _checked_message(message: Any, place: str) -> dict[str, Any]:
-    if not isinstance(message, dict) or message.get("role") not in ROLES:
-        raise UserError(f"{place} must be an object with a role: one of {', '.join(ROLES)}.")
+    if not isinstance(message, dict) or "role" not in message:
+        raise UserError(f"{place} must be an object with a role and content, not {message!r:.80}.")
+    if message["role"] not in ROLES:
+        raise UserError(f"{place}: the role cannot be {message['role']!r:.80}. {suggest(str(message['role']), ROLES)}")
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
