@@ -1,5 +1,8 @@
 """The hooks. Each only registers components; from then on the core calls plain objects."""
 
+# A hook's spec is its signature alone.
+# mypy: disable-error-code="empty-body"
+
 from dataclasses import dataclass
 
 import pluggy

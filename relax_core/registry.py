@@ -65,6 +65,9 @@ def _components_of(plugin: object) -> list[tuple[str, Component]]:
     manager.add_hookspecs(hookspecs)
     manager.register(plugin)
     manager.check_pending()
+    for hook in HOOKS.values():
+        if hasattr(plugin, hook) and manager.parse_hookimpl_opts(plugin, hook) is None:
+            raise TypeError(f"{hook} lacks the @hookimpl decorator")
     offered = [(kind, item) for kind, hook in HOOKS.items() for got in getattr(manager.hook, hook)() for item in got]
     for kind, item in offered:
         if not isinstance(item, Component):
