@@ -1,6 +1,7 @@
 """The bridge for any causal LM that transformers loads."""
 
 import logging
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedModel,
 )
+from transformers.utils.logging import disable_progress_bar
 
 from relax_core import UserError
 from relax_core.builtin.hf_model import HfModel
@@ -64,6 +66,8 @@ class HfBridge(ModelBridge):
         )
 
     def load(self, path: str) -> LanguageModel:
+        if not sys.stderr.isatty():
+            disable_progress_bar()  # For saving too. Its environment variable counts only before the import.
         try:
             network, report = AutoModelForCausalLM.from_pretrained(
                 path, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True

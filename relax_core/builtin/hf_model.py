@@ -34,6 +34,8 @@ AttentionInterface.register(SWAPPED, _swapped_attention)
 class HfModel(LanguageModel):
     """Without `separate_head` the whole network is the trunk, and its logits stand in for hidden states."""
 
+    network: PreTrainedModel
+
     def __init__(self, network: PreTrainedModel, *, packs: bool, separate_head: bool) -> None:
         super().__init__()
         self.network, self.packs, self.separate_head = network, packs, separate_head

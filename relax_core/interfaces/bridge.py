@@ -93,6 +93,8 @@ def read_model_config(path: str) -> dict[str, Any]:
             cause = f"is gated. Ask for access at https://huggingface.co/{path}, then run `hf auth login`"
         elif Path(path).is_dir():
             cause = "has no readable config.json"
+        elif Path(path).is_absolute() or path.startswith("."):
+            cause = "does not exist"
         else:
             cause = "is not a folder, and the Hugging Face hub did not serve it. If it is private, run `hf auth login`"
         raise UserError(f"model.path: {path} {cause}.") from error
