@@ -1,6 +1,5 @@
 """The files that a run writes. Only the first rank writes."""
 
-import dataclasses
 import json
 import math
 import shutil
@@ -8,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from relax_core.config_parser import dump_config
 from relax_core.errors import UserError
 from relax_core.interfaces.task import Report, Trainer
 from relax_core.job import Job
@@ -36,9 +34,7 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from error
         (self.path / EVALUATIONS).unlink(missing_ok=True)
-        text = yaml.safe_dump(dataclasses.asdict(self._job.config), sort_keys=False, allow_unicode=True)
-        # The values are resolved, so what still looks like an interpolation is the user's own text.
-        (self.path / CONFIG).write_text(text.replace("${", "\\${"), encoding="utf-8")
+        (self.path / CONFIG).write_text(dump_config(self._job.config), encoding="utf-8")
 
     def write_step(self, step: int, report: Report) -> None:
         self._write(METRICS, f"step-{step:06d}.jsonl", step, report)

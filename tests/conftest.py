@@ -1,6 +1,7 @@
 import json
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,17 @@ if not torch.cuda.is_available():
 def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint. Tests must not change it."""
     return cache(lambda kind="llama", **settings: write_tiny_model(tmp_path_factory.mktemp(kind), kind, **settings))
+
+
+@pytest.fixture
+def public_file():
+    """A sample of a public dataset, from the folder that RELAX_DATA names. Without it the test is skipped."""
+
+    def find(name):
+        path = Path(os.environ.get("RELAX_DATA", Path(__file__).parents[2] / "shared" / "data")) / name
+        return path if path.exists() else pytest.skip(f"RELAX_DATA does not name a folder with {name}")
+
+    return find
 
 
 @pytest.fixture

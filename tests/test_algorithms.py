@@ -31,7 +31,8 @@ def test_every_estimator_learns_from_stale_samples_within_the_bound(train, name)
 
 @pytest.mark.parametrize("name", REGISTRY.names("loss"))
 def test_every_loss_learns_over_several_updates_a_step(train, name):
-    run = train(f"loss.name={name}", "run.steps=10", "optim.minibatches=2", "optim.epochs=2", "optim.lr=5e-3")
+    sizes = ["run.steps=10", "rollout.group_size=16", "optim.minibatches=2", "optim.epochs=2"]
+    run = train(f"loss.name={name}", *sizes, "optim.lr=5e-3")
     assert gain(run) > 0.08
     assert min(run.series("policy_shift")) > 1e-3
     assert max(run.series("logprob_gap")) < 1e-4

@@ -161,6 +161,15 @@ def test_new_weights_replace_every_trace_of_the_old(tiny):
     assert {version for done in completions for version in done.versions} == {5}
 
 
+def test_an_update_does_not_write_to_tensors_that_were_shared_before(tiny):
+    lent, other = (AutoModelForCausalLM.from_pretrained(tiny(seed=seed)) for seed in (1, 2))
+    before = {name: tensor.clone() for name, tensor in lent.state_dict().items()}
+    with started(tiny()) as engine, engine.paused():
+        engine.load_weights(lent.named_parameters(), 1, share=True)
+        engine.load_weights(other.named_parameters(), 2)
+    torch.testing.assert_close(lent.state_dict(), before, atol=0, rtol=0)
+
+
 def test_an_update_in_flight_marks_the_tokens_after_it(tiny):
     weights = list(AutoModelForCausalLM.from_pretrained(tiny(seed=1)).named_parameters())
     with started(tiny(), max_length=1024) as engine:

@@ -1,7 +1,6 @@
 """Whole runs through the command, on tiny models."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from relax_core.cli import main
 
-GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k.jsonl"
 # Adam's first steps are as large for a gradient of rounding noise as for any other.
 WEIGHT_TOLERANCE = {"atol": 1e-3, "rtol": 0}
 
@@ -44,7 +42,8 @@ def assert_same_run(first, second, tolerance=2e-3):
 
 @pytest.mark.parametrize("rank", [0, 8])
 def test_a_run_learns_and_leaves_a_model_that_transformers_loads(train, rank, capsys):
-    run = train("run.steps=12", "eval.holdout=8", "eval.every=5", "eval.samples=4", f"model.lora.rank={rank}")
+    sizes = ["run.steps=12", "rollout.group_size=16", "eval.holdout=8", "eval.every=5", "eval.samples=4"]
+    run = train(*sizes, f"model.lora.rank={rank}")
     evaluations = run.lines("eval.jsonl")
     assert [line["step"] for line in evaluations] == [0, 5, 10, 12]
     assert evaluations[-1]["reward/mean"] > evaluations[0]["reward/mean"] + 0.1
@@ -98,7 +97,9 @@ def test_the_engine_follows_the_trainer_on_other_architectures(train, tiny, kind
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU run is deterministic by default")
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_a_seed_repeats_a_run_exactly(train, staleness):
-    first, again, other = (train(f"run.seed={seed}", "run.steps=5", f"rollout.staleness={staleness}") for seed in (1, 1, 2))
+    first, again, other = (
+        train(f"run.seed={seed}", "run.steps=5", f"rollout.staleness={staleness}") for seed in (1, 1, 2)
+    )
     assert first.untimed() == again.untimed() != other.untimed()
     torch.testing.assert_close(first.weights(), again.weights(), atol=0, rtol=0)
 
@@ -124,7 +125,7 @@ def test_one_and_two_ranks_agree(train, settings):
     settings = [*settings, "optim.lr=1e-3", "run.deterministic=true"]
     one, two = train(*settings), train(*settings, ranks=2)
     assert_same_run(one, two)
-    assert max(two.series("logprob_gap")[:1 if "rollout.staleness=1" in settings else None]) < 1e-4
+    assert max(two.series("logprob_gap")[: 1 if "rollout.staleness=1" in settings else None]) < 1e-4
     exported = AutoModelForCausalLM.from_pretrained(two.folder / "model")
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
 
@@ -153,7 +154,11 @@ def test_a_nan_gradient_on_one_rank_skips_the_step_on_all(train, tiny, tmp_path,
     assert all(torch.equal(tensor, start[name]) for name, tensor in run.weights().items())
 
 
-@pytest.mark.skipif(not GSM8K.exists(), reason="the GSM8K sample is not beside the checkout")
-def test_gsm8k_trains_given_its_column_names(train):
-    run = train(f"data.path={GSM8K}", "data.prompt_key=question", "data.label_key=answer", "reward.name=math")
+def test_gsm8k_trains_given_its_column_names(train, public_file):
+    run = train(
+        f"data.path={public_file('gsm8k.jsonl')}",
+        "data.prompt_key=question",
+        "data.label_key=answer",
+        "reward.name=math",
+    )
     assert run.series("reward/failed") == [0, 0, 0]

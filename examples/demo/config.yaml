@@ -1,4 +1,4 @@
-# Teaches a 135M chat model to answer word problems within 14 tokens. Runs on a laptop's CPU.
+# Teaches a 135M chat model to answer arithmetic questions within 16 tokens. Runs on a laptop's CPU.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -8,7 +8,7 @@ reward:
 rollout:
   prompts_per_step: 4
   group_size: 8
-  max_tokens: 14
+  max_tokens: 16
 optim:
   lr: 2e-5
   schedule: linear

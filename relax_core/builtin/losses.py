@@ -45,7 +45,12 @@ class Gspo(_Clipping):
         return self.pessimistic((mean.detach() + (log_ratio - log_ratio.detach())).exp(), steps.advantages)
 
 
+@dataclass
 class Cispo(_Clipping):
+    # A weight held up at 1 - clip_low would go on pushing down a token that is already gone.
+    clip_low: float = option(1.0, "The weight is clipped at 1 - clip_low.", at_least=0)
+    clip_high: float = option(4.0, "The weight is clipped at 1 + clip_high.", at_least=0)
+
     def terms(self, steps: PolicySteps) -> Tensor:
         return -self.clipped(steps.log_ratio.detach().exp()) * steps.advantages * steps.logp
 

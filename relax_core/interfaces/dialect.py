@@ -25,4 +25,4 @@ class LossMaskDialect(ABC):
 
     @abstractmethod
     def encode(self, tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, Any]]) -> Sample:
-        """The conversation as its template renders it, with each reply trained through its closing marker."""
+        """The conversation as its template renders it, with each reply trained through its closing marker's line."""

@@ -48,7 +48,7 @@ class Engine(ABC):
 
     @abstractmethod
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
-        """Queue the requests and return at once. If the engine dies, the futures hold its error."""
+        """Queue the requests and return at once, even while paused. If the engine dies, the futures hold its error."""
 
     @abstractmethod
     def paused(self) -> AbstractContextManager[None]:
@@ -56,14 +56,14 @@ class Engine(ABC):
 
     @abstractmethod
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int, *, share: bool = False) -> None:
-        """While paused, replace every weight. An unknown or missing name is an error.
+        """While paused, replace every weight. An unknown or missing weight is an error that names it.
 
         With `share`, the engine may keep the tensors themselves, which the caller then changes only while paused.
         """
 
     @abstractmethod
     def close(self) -> None:
-        """Stop, and release all that the engine holds."""
+        """Stop, fail the futures that are still open, and release all that the engine holds."""
 
 
 @dataclass

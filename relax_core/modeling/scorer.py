@@ -47,4 +47,4 @@ class Scorer(nn.Module):
         ids = np.zeros(present.shape, np.int64)
         ids[present] = np.concatenate(inputs)
         hidden = self.model.unpacked_hidden(upload(ids, self.device)).flatten(0, 1)
-        return hidden, [row * ids.shape[1] + np.arange(len(tokens)) for row, tokens in enumerate(inputs)]
+        return hidden, [row * len(present[0]) + np.arange(len(tokens)) for row, tokens in enumerate(inputs)]

@@ -1,4 +1,3 @@
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,6 +29,11 @@ RIGHT = [
     (r"\boxed{90}", r"90^\circ"),
     (r"\boxed{evelyn}", r"\text{Evelyn}"),
     ("So the answer is **New York**.", "New York"),
+    ("2 + 3 = 5", 5),
+    (r"\boxed{3 \times 10^5}", 300000),
+    (r"\boxed{-\frac{8}{4}}", -2),
+    (r"\boxed{50\%}", 0.5),
+    (r"\boxed{1 + \sqrt{2}}", r"\sqrt{2} + 1"),
     (r"\boxed{C}", r"\text{(C)}"),
 ]
 
@@ -40,6 +44,9 @@ WRONG = [
     (r"\boxed{-72}", "72"),
     (r"72 \boxed{}", "72"),
     ("", "72"),
+    ("4 - 2 is a classic sum", 2),
+    (r"\boxed{8 \times 9}", 72),
+    (r"So $x = (4 + 4) \cdot 9$", 72),
     (r"\boxed{0.0000001}", "0.0000002"),
     (r"\boxed{100000000000000001}", 100000000000000000),
     (r"\boxed{1e999}", "72"),
@@ -68,9 +75,8 @@ def test_an_unusable_label_is_refused_with_its_row(parts_for, row, label):
         parts_for({}, row(label))
 
 
-@pytest.mark.skipif("RELAX_GSM8K" not in os.environ, reason="set RELAX_GSM8K to a JSONL file of GSM8K")
-def test_gsm8k(parts_for, replies):
-    rows = read_rows(os.environ["RELAX_GSM8K"], "question", "answer")
+def test_gsm8k(parts_for, replies, public_file):
+    rows = read_rows(str(public_file("gsm8k.jsonl")), "question", "answer")
     math = parts_for({}, *rows).rewards["math"]
     for row in rows:
         work, _, answer = row.label.rpartition("#### ")

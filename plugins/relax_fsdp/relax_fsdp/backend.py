@@ -18,6 +18,7 @@ from relax_core import option
 from relax_core.interfaces.backend import Backend, BackendFactory, Objective
 from relax_core.job import Job
 from relax_core.modeling.compiling import compile_blocks
+from relax_core.modeling.cpu_linear import speed_up_linear_layers
 from relax_core.modeling.forest import filler
 from relax_core.modeling.heads import Head
 from relax_core.modeling.placement import free_gpu_bytes
@@ -168,6 +169,8 @@ class FsdpBackend(Backend):
 def _lay_out(scorer: Scorer, job: Job) -> Layout:
     if job.compiles:
         compile_blocks(scorer.model)
+    if not job.on_gpu:
+        speed_up_linear_layers(scorer)
     return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, job)
 
 

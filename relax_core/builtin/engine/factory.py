@@ -14,6 +14,7 @@ from relax_core.builtin.engine.worker import EmbeddedEngine, Scheduler
 from relax_core.interfaces.bridge import LanguageModel
 from relax_core.interfaces.engine import Engine, EngineFactory
 from relax_core.job import Job
+from relax_core.modeling.cpu_linear import speed_up_linear_layers
 from relax_core.modeling.placement import free_gpu_bytes, place
 
 # Shares of the memory that the trainer has left on a GPU, and of all memory on a CPU.
@@ -28,6 +29,8 @@ class Embedded(EngineFactory):
     def start(self, job: Job, max_length: int) -> Engine:
         model = job.bridge.load(job.config.model.path).requires_grad_(False)
         place(model, job.device, job.dtype)
+        if not job.on_gpu:
+            speed_up_linear_layers(model)
         with torch.no_grad():
             scheduler = self._scheduler(job, model, max_length)
         return EmbeddedEngine(model, scheduler, job.device, max_length, job.model.vocab_size)

@@ -63,13 +63,11 @@ class _CachedAttention:
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0, softcap: float = 0.0
     ) -> Tensor:
-        store = self._stores[layer]
-        return torch.cat(
-            [
-                tile.attend(rows, *store.index_select(0, tile.keys).unbind(1), scale, window, softcap)
-                for tile, rows in zip(self._tiles, q.split(SEQUENCES_PER_TILE), strict=True)
-            ]
-        )
+        outputs = []
+        for tile, rows in zip(self._tiles, q.split(SEQUENCES_PER_TILE), strict=True):
+            keys, values = self._stores[layer].index_select(0, tile.keys).unbind(1)
+            outputs.append(tile.attend(rows, keys, values, scale, window, softcap))
+        return torch.cat(outputs)
 
 
 def _tile(sequences: list[Sequence], device: torch.device) -> Tile:

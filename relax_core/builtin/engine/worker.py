@@ -77,18 +77,19 @@ class EmbeddedEngine(Engine):
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int, *, share: bool = False) -> None:
-        adopt = share and not self._shares
+        # Tensors that a caller lent are written to only by an update that shares again.
+        moves = share != self._shares
         missing = dict(self._parameters)
         for name, tensor in weights:
             parameter = missing.pop(name, None)
             if parameter is None or parameter.shape != tensor.shape:
                 raise ValueError(f"The engine's model has no weight {name} of shape {tuple(tensor.shape)}.")
-            if adopt:
-                parameter.data = tensor.detach().to(parameter).contiguous()
+            if moves:
+                parameter.data = tensor.detach().to(parameter, copy=not share).contiguous()
             elif parameter.data_ptr() != tensor.data_ptr():
                 parameter.copy_(tensor)
-        if adopt:
-            self._shares = True
+        if moves:
+            self._shares = share
             self._scheduler.weights_moved()
         if missing:
             raise ValueError(f"The update lacks {len(missing)} weights, such as {next(iter(missing))}.")

@@ -68,7 +68,19 @@ def is_correct(text: str, expected: str) -> bool:
         if wanted is not None and given is not None:
             return abs(given - wanted) <= min(ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE * abs(wanted))
     parsed = _parse(text if answer is None else _boxed(answer))
+    if wanted is not None and parsed and _is_left_to_compute(parsed[0]):
+        return False
     return math_verify.verify(_parse_expected(expected), parsed, timeout_seconds=None)
+
+
+def _is_left_to_compute(answer: Any) -> bool:
+    """math-verify does the arithmetic itself, so a policy would learn to repeat the question's "4 - 2"."""
+    if getattr(answer, "is_Equality", False):
+        return _is_left_to_compute(answer.rhs)
+    if not (getattr(answer, "is_Add", False) or getattr(answer, "is_Mul", False)):
+        return False
+    operands = [operand for operand in answer.args if operand != -1]
+    return answer.is_Add or (len(operands) > 1 and all(x.is_Number or x.is_Add or x.is_Mul for x in operands))
 
 
 def _marked_answer(text: str) -> str | None:

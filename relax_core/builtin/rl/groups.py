@@ -50,7 +50,8 @@ class Group:
             }
             for trajectory, text in zip(self.trajectories, self.texts, strict=True)
         ]
-        return {"group": self.visit, "row": row.place, "prompt": row.prompt, "label": row.label, "replies": replies}
+        about = {"group": self.visit, "row": row.place, "source": row.source, "prompt": row.prompt, "label": row.label}
+        return about | {"replies": replies}
 
 
 class GroupSampler:

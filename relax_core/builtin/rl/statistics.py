@@ -15,7 +15,7 @@ from relax_core.ranks import Ranks
 
 def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
     """`version` is that of the weights now. Raises if most rewards failed, since the rest would mislead."""
-    records = sorted(ranks.gather([g.record() | {"source": g.prompt.row.source} for g in groups]), key=_visit)
+    records = sorted(ranks.gather([group.record() for group in groups]), key=_visit)
     replies = [reply for record in records for reply in record["replies"]]
     errors = Counter(reply["error"] for reply in replies if reply["reward"] is None)
     if errors.total() * 2 > len(replies):

@@ -1,0 +1,40 @@
+"""Float32 linear layers through oneDNN. On AMD processors it is two to three times as fast as torch's default, MKL."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def speed_up_linear_layers(model: nn.Module) -> None:
+    if torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    if input.dtype != torch.float32 or not input.numel():
+        return nn.functional.linear(input, layer.weight, layer.bias)
+    product = _Product.apply if torch.is_grad_enabled() else _product
+    output = product(input.reshape(-1, input.shape[-1]), layer.weight).view(*input.shape[:-1], -1)
+    return output if layer.bias is None else output + layer.bias
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T"""
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        return _product(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight = ctx.needs_input_grad
+        return _product(d_out, weight.T) if for_rows else None, _product(d_out.T, rows.T) if for_weight else None
