@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from relax_core.errors import UserError
 from relax_core.options import option
 
 # The share of the learning rate that is left at a given share of the run.
@@ -18,7 +19,8 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 @dataclass
 class RunConfig:
     dir: str = option("runs/default", "Folder for the run's config, metrics, rollouts and model.")
-    steps: int = option(100, "Training steps.", at_least=1)
+    steps: int | None = option(None, "Training steps. Default: 100 in RL, else one pass over the data.", at_least=1)
+    epochs: float | None = option(None, "Passes over the data, in place of run.steps.", above=0)
     seed: int = option(0, "Seeds the data order, sampling and new weights.", at_least=0, at_most=2**63 - 1)
     deterministic: bool | None = option(
         None, "Fix which weights sample each batch of an async run. Default: on CPU, and not on GPU."
@@ -44,7 +46,7 @@ class ModelConfig:
 
 @dataclass
 class SourceConfig:
-    path: str = option("???", "A JSONL or Parquet file.")
+    path: str = option("???", "As data.path.")
     weight: float = option(1.0, "This file's share of the prompts, relative to the others.", above=0)
     prompt_key: str | None = option(None, "Default: data.prompt_key.")
     label_key: str | None = option(None, "Default: data.label_key.")
@@ -52,16 +54,19 @@ class SourceConfig:
 
 @dataclass
 class DataConfig:
-    path: str | None = option(None, "A JSONL or Parquet file.")
+    path: str | None = option(None, "A JSONL, JSON, Parquet or CSV file, a glob or a hub dataset; @[a:b] slices it.")
     mix: dict[str, SourceConfig] = option({}, "Several named files with weights, in place of data.path.")
-    prompt_key: str = option("prompt", "Column with a string or a list of messages. Dots reach into objects.")
+    prompt_key: str | None = option(None, "Column with a string or messages. Dots reach into objects. Default: found.")
     label_key: str | None = option(None, "Column with the answer. Default: label, or reward_model.ground_truth.")
+    order: str = option("shuffled", "The order of rows in each pass.", choices=("shuffled", "file", "ms-swift"))
     system_prompt: str | None = option(None, "Put before every prompt that has no system message.")
     chat_template: bool = option(True, "Send a string prompt as a user message, if the model has a chat template.")
     template_kwargs: dict[str, Any] = option({}, "Passed to the chat template, such as enable_thinking.")
     max_prompt_tokens: int | None = option(
         None, "Longer prompts are left out and counted. Default: what the model's context allows.", at_least=1
     )
+    min_pixels: int | None = option(None, "Smaller images and frames are scaled up. Default: the model's.", at_least=1)
+    max_pixels: int | None = option(None, "Larger ones are scaled down. Default: the model's.", at_least=1)
 
 
 @dataclass
@@ -78,7 +83,7 @@ class RolloutConfig:
 
 @dataclass
 class OptimConfig:
-    lr: float = option(1e-6, "AdamW's peak learning rate.", at_least=0)
+    lr: float | None = option(None, "AdamW's peak learning rate. Default: the task's.", at_least=0)
     schedule: str = option("constant", "How the rate falls after the warm-up.", choices=SCHEDULES)
     warmup_steps: int = option(0, "Steps over which the rate rises to its peak.", at_least=0)
     beta1: float = option(0.9, "AdamW's decay of the gradient's mean.", at_least=0, at_most=0.999999)
@@ -132,3 +137,25 @@ class Config:
     filter: dict[str, Any] = field(default_factory=dict)
     estimator: dict[str, Any] = field(default_factory=dict)
     loss: dict[str, Any] = field(default_factory=dict)
+
+    def settle(self, *, lr: float, steps_per_epoch: float, steps: int = 0) -> None:
+        """Fill in the defaults that depend on the task and its data. With no `steps`, a run is one epoch."""
+        run = self.run
+        if run.steps and run.epochs:
+            raise UserError("Set run.steps or run.epochs, not both.")
+        if not run.steps:
+            run.steps = steps if steps and not run.epochs else math.ceil((run.epochs or 1) * steps_per_epoch)
+        run.epochs = None
+        if self.optim.lr is None:
+            self.optim.lr = lr
+
+    @property
+    def steps(self) -> int:
+        assert self.run.steps, "settle() comes first"
+        return self.run.steps
+
+    def lr_at(self, step: int, peak: float | None = None) -> float:
+        """The learning rate of a step, counting from 1, for `peak` or else optim.lr."""
+        peak = self.optim.lr if peak is None else peak
+        assert peak is not None, "settle() comes first"
+        return peak * self.optim.lr_factor(step, self.steps)

@@ -13,9 +13,10 @@ from relax_core.run_folder import RunFolder
 def train(config: Config) -> Path:
     """Train, and return the folder of the final model."""
     job = Job(config)
-    folder, steps = RunFolder(job), config.run.steps
-    progress = Progress(steps, visible=job.ranks.is_first)
+    folder = RunFolder(job)
     trainer = _prepare(job)
+    steps = config.steps
+    progress = Progress(steps, visible=job.ranks.is_first)
     progress.say("\n".join(_summary(job, trainer)))
     folder.create()
 
@@ -60,4 +61,4 @@ def _prepare(job: Job) -> Trainer:
 def _summary(job: Job, trainer: Trainer) -> list[str]:
     broken = [f"The plugin {package} is broken and not used: {why}" for package, why in job.registry.broken.items()]
     where = f"{job.ranks.size} x {job.device.type}, {str(job.dtype).removeprefix('torch.')}"
-    return [f"{job.config.model.path} on {where}, for {job.config.run.steps} steps", *trainer.summary(), *broken]
+    return [f"{job.config.model.path} on {where}, for {job.config.steps} steps", *trainer.summary(), *broken]

@@ -33,7 +33,7 @@ class PromptRows:
 
     @classmethod
     def read(cls, config: Config, *, training: bool = True) -> "PromptRows":
-        data = config.data
+        data, prompt_key = config.data, config.data.prompt_key or "prompt"
         if data.path and data.mix:
             raise UserError("Set data.path or data.mix, not both.")
         if config.eval.path and config.eval.holdout:
@@ -44,12 +44,12 @@ class PromptRows:
         elif not sources:
             raise UserError("data.path is required.")
         train = {
-            name: read_rows(source.path, source.prompt_key or data.prompt_key, source.label_key or data.label_key, name)
+            name: read_rows(source.path, source.prompt_key or prompt_key, source.label_key or data.label_key, name)
             for name, source in sources.items()
         }
         weights = {name: source.weight for name, source in sources.items()}
         if config.eval.path:
-            return cls(train, weights, read_rows(config.eval.path, data.prompt_key, data.label_key))
+            return cls(train, weights, read_rows(config.eval.path, prompt_key, data.label_key))
         return cls(train, weights, _hold_out(train, config.eval.holdout) if config.eval.holdout else [])
 
     def all(self) -> list[Row]:

@@ -23,7 +23,7 @@ class Rollouts:
 
         Step s + staleness starts only now, on the weights that step s trains from, so no token can be older.
         """
-        last = min(step + self._config.staleness, self._job.config.run.steps)
+        last = min(step + self._config.staleness, self._job.config.steps)
         while (upcoming := step + len(self._ahead)) <= last:
             self._ahead.append(self._submit(upcoming))
         return self._ahead.popleft()

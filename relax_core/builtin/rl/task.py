@@ -66,6 +66,8 @@ class RlTrainer(Trainer):
         self._prompts = {name: self._encoder.encode(source) for name, source in rows.train.items()}
         self._held_out = self._encoder.encode(rows.held_out)
         self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed)
+        steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
+        job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
         self._stop_ids = job.stop_ids
         self._version = 0
 
@@ -114,23 +116,23 @@ class RlTrainer(Trainer):
             self._sampled_at = time.perf_counter()
             minibatches = self._all_at_once(kept)
 
-        lr_factor = self._config.optim.lr_factor(step, self._config.run.steps)
+        lr, critic_lr = self._config.lr_at(step), self._config.lr_at(step, self._config.critic.lr)
         updates: list[dict[str, float]] = []
         for minibatch in minibatches:
             updates.append(PolicyUpdate(self._loss).backpropagate(self._policy, minibatch, self._ranks))
             if len(updates) == 1:
                 report = summarise(sampled, self._ranks, self._version)
             if self._critic:
-                updates[-1] |= self._update_critic(self._critic, minibatch, self._config.critic.lr * lr_factor)
+                updates[-1] |= self._update_critic(self._critic, minibatch, critic_lr)
             with self._sampler.engine_paused():
-                self._policy.apply_gradient(self._config.optim.lr * lr_factor)
+                self._policy.apply_gradient(lr)
                 if len(updates) == len(minibatches):
                     self._version = step
                     self._sync.push(self._policy.weights(), self._engine, self._version)
 
         names = dict.fromkeys(name for update in updates for name in update)
         report.metrics |= {name: fmean(update[name] for update in updates if name in update) for name in names} | {
-            "lr": self._config.optim.lr * lr_factor,
+            "lr": lr,
             "updates/skipped": sum(not math.isfinite(update["grad_norm"]) for update in updates),
             "time/rollout": self._sampled_at - started,
         }
