@@ -1,0 +1,69 @@
+"""One row of a file, and the ways to look into it."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relax_core.errors import UserError
+
+
+class Record(NamedTuple):
+    place: str  # file and row, for messages
+    columns: dict[str, Any]
+    folder: Path  # where relative media paths start
+
+    def get(self, key: str) -> Any:
+        """A column's value, or None. Dots reach into objects."""
+        return _lookup(self.columns, key)
+
+    def filled(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` that hold more than blanks."""
+        return [key for key in keys if not is_blank(self.get(key))]
+
+    def first(self, keys: Iterable[str]) -> Any:
+        return next((self.get(key) for key in self.filled(keys)), None)
+
+    def require(self, key: str, setting: str) -> Any:
+        if (value := self.get(key)) is not None:
+            return value
+        if key in self.columns:
+            raise self.error(f"the column {key!r} ({setting}) is empty, null or NaN.")
+        raise self.error(f"there is no column {key!r} ({setting}). {self.listing()}")
+
+    def structure(self, key: str, kind: type, shape: str) -> Any:
+        """A column that holds a list or an object, perhaps as JSON text. An empty one gives an empty `kind`."""
+        value = self.get(key)
+        if not isinstance(value := kind() if is_blank(value) else decoded(value), kind):
+            raise self.error(f"{key} must be {shape}, or JSON text that holds one, not {value!r:.80}.")
+        return value
+
+    def listing(self) -> str:
+        names = [name if self.filled([name]) else f"{name} (empty)" for name in self.columns]
+        return f"Its columns: {', '.join(names) or 'none'}."
+
+    def error(self, cause: str) -> UserError:
+        return UserError(f"{self.place}: {cause}")
+
+
+def is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None
+
+
+def decoded(value: Any) -> Any:
+    """The list or object that `value` spells in JSON, else `value` itself."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _lookup(columns: Any, key: str) -> Any:
+    if not isinstance(columns, dict):
+        return None
+    outer, _, inner = key.partition(".")
+    value = columns[key] if key in columns else _lookup(decoded(columns.get(outer)), inner)
+    return None if isinstance(value, float) and math.isnan(value) else value  # pandas writes NaN for an empty cell.
