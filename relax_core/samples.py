@@ -1,6 +1,6 @@
-"""What a backend trains on, and how it is cut into micro-batches."""
+"""What a backend trains on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,7 +15,7 @@ Ids = NDArray[np.int32]
 class Sample:
     """A token sequence. `trained` marks the tokens that have a loss; the first cannot be one.
 
-    Each signal has one number for each trained token: its advantage, say.
+    Each signal has a number, or a vector, for each trained token: its advantage, say.
     """
 
     ids: Ids
@@ -38,12 +38,13 @@ class Batch:
 
     mask: Tensor
     signals: dict[str, Tensor]
+    samples: Sequence[Sample] = ()
 
     @classmethod
     def of(cls, samples: Sequence[Sample], device: torch.device) -> "Batch":
         mask = step_mask([sample.steps for sample in samples])
         signals = {name: pad([sample.signals[name] for sample in samples], mask) for name in samples[0].signals}
-        return cls(upload(mask, device), {name: upload(rows, device) for name, rows in signals.items()})
+        return cls(upload(mask, device), {name: upload(rows, device) for name, rows in signals.items()}, samples)
 
 
 def step_mask(lengths: Sequence[int]) -> NDArray[np.bool_]:
@@ -51,7 +52,7 @@ def step_mask(lengths: Sequence[int]) -> NDArray[np.bool_]:
 
 
 def pad(rows: Sequence[NDArray[np.float32]], mask: NDArray[np.bool_]) -> NDArray[np.float32]:
-    padded = np.zeros(mask.shape, np.float32)
+    padded = np.zeros((*mask.shape, *rows[0].shape[1:]), np.float32)
     padded[mask] = np.concatenate(rows)
     return padded
 
@@ -66,53 +67,3 @@ def common_prefix(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
-
-
-def micro_batches(groups: Iterable[Sequence[Sample]], budget: int, *, packed: bool) -> Iterator[list[Sample]]:
-    """Fill micro-batches of at most `budget` tokens, reading `groups` no further ahead than needed.
-
-    A group stays together unless it is over the budget by itself. A single sample is never cut.
-    """
-    size = _PackedSize if packed else _PaddedSize
-    batch: list[Sample] = []
-    used = size()
-    for group in groups:
-        if batch and used.plus(group).tokens > budget:
-            yield batch
-            batch, used = [], size()
-        for sample in group:
-            if batch and used.plus([sample]).tokens > budget:
-                yield batch
-                batch, used = [], size()
-            batch.append(sample)
-            used = used.plus([sample])
-    if batch:
-        yield batch
-
-
-@dataclass(frozen=True)
-class _PackedSize:
-    """An upper bound: it counts only what a sample shares with the one before it."""
-
-    tokens: int = 0
-    last: Ids = field(default_factory=lambda: np.empty(0, np.int32))
-
-    def plus(self, samples: Sequence[Sample]) -> "_PackedSize":
-        tokens, last = self.tokens, self.last
-        for sample in samples:
-            inputs = sample.inputs
-            tokens, last = tokens + len(inputs) - common_prefix(last, inputs), inputs
-        return _PackedSize(tokens, last)
-
-
-@dataclass(frozen=True)
-class _PaddedSize:
-    rows: int = 0
-    longest: int = 0
-
-    @property
-    def tokens(self) -> int:
-        return self.rows * self.longest
-
-    def plus(self, samples: Sequence[Sample]) -> "_PaddedSize":
-        return _PaddedSize(self.rows + len(samples), max([self.longest, *(len(s.inputs) for s in samples)]))

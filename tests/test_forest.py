@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from relax_core.modeling.attention import TiledAttention
 from relax_core.modeling.forest import Forest
-from relax_core.samples import Sample, micro_batches
+from relax_core.modeling.packing import Packing
+from relax_core.samples import Sample
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), max_size=7), min_size=1, max_size=8)
@@ -29,9 +30,21 @@ def test_each_prefix_is_stored_once_and_sees_only_its_past(sequences, multiple):
 @given(st.lists(sequence_lists, max_size=4), st.integers(1, 30))
 def test_micro_batches_keep_every_sample_in_order_within_the_budget(groups, budget):
     groups = [[Sample(np.array([9, *s, 9], np.int32), np.arange(len(s) + 2) > 0) for s in group] for group in groups]
-    batches = list(micro_batches(groups, budget, packed=True))
+    batches = [batch.samples for batch in Packing(budget, True, torch.device("cpu")).in_order(groups)]
     assert [id(s) for batch in batches for s in batch] == [id(s) for group in groups for s in group]
     assert all(len(batch) == 1 or Forest.of([s.inputs for s in batch]).size <= budget for batch in batches)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(sequence_lists, max_size=9), st.integers(1, 60), st.booleans())
+def test_balanced_micro_batches_keep_groups_whole_within_the_budget(groups, budget, packed):
+    groups = [[Sample(np.array([9, *s, 9], np.int32), np.arange(len(s) + 2) > 0) for s in group] for group in groups]
+    group_of = {id(sample): index for index, group in enumerate(groups) for sample in group}
+    batches = Packing(budget, packed, torch.device("cpu")).balanced(groups)
+    held = [{group_of[id(sample)] for sample in batch.samples} for batch in batches]
+    assert sorted(id(sample) for batch in batches for sample in batch.samples) == sorted(group_of)
+    assert sum(map(len, held)) == len(groups)
+    assert all(len(its) == 1 or batch.tokens <= budget for its, batch in zip(held, batches, strict=True))
 
 
 def separately(forest, q, k, v, scale, window, softcap):

@@ -13,16 +13,17 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
 )
-from transformers.utils.logging import disable_progress_bar
+from transformers.utils.logging import disable_progress_bar, get_verbosity, set_verbosity, set_verbosity_error
 
 from relax_core import UserError
-from relax_core.builtin.hf_model import HfModel
+from relax_core.builtin.hf_model import HfClassifier, HfModel
 from relax_core.errors import describe
-from relax_core.interfaces.bridge import LanguageModel, ModelBridge, ModelInfo
+from relax_core.interfaces.bridge import Classes, LanguageModel, ModelBridge, ModelInfo
 from relax_core.modeling.attention import TiledAttention
 from relax_core.modeling.forest import Forest
 
@@ -35,7 +36,7 @@ PROBE = np.array([[5, 9, 7, 12, 6, 11], [5, 9, 7, 8, 13, 10], [14, 6, 10, 9, 5, 
 @dataclass
 class HfBridge(ModelBridge):
     def __post_init__(self) -> None:
-        self._abilities: dict[str, dict[str, bool]] = {}
+        self._abilities: dict[tuple[type, str], dict[str, bool]] = {}
 
     def inspect(self, path: str) -> ModelInfo:
         try:
@@ -66,35 +67,62 @@ class HfBridge(ModelBridge):
         )
 
     def load(self, path: str) -> LanguageModel:
-        if not sys.stderr.isatty():
-            disable_progress_bar()  # For saving too. Its environment variable counts only before the import.
-        try:
-            network, report = AutoModelForCausalLM.from_pretrained(
-                path, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
-        except Exception as error:
-            raise UserError(f"model.path: the weights of {path} do not load. {describe(error)}") from error
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(f"model.path: {path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
-        if path not in self._abilities:
-            self._abilities[path] = _abilities(network)
-        return HfModel(network, **self._abilities[path]).eval()
+        network, _ = _load(AutoModelForCausalLM, path)
+        return self._wrapped(HfModel, network, path)
+
+    def load_classifier(self, path: str, classes: Classes) -> LanguageModel:
+        names = dict(enumerate(classes.names))
+        network, new = _load(
+            AutoModelForSequenceClassification, path, may_lack="score.weight",
+            id2label=names, label2id={name: index for index, name in names.items()},
+            problem_type=classes.problem, pad_token_id=classes.pad_id,
+        )  # fmt: skip
+        if not isinstance(getattr(network, "score", None), nn.Linear) or network.score.bias is not None:
+            raise UserError(f"model.path: the classification head of {path} is not a plain linear layer.")
+        model = self._wrapped(HfClassifier, network, path)
+        if new:
+            nn.init.zeros_(network.score.weight)
+        return model
+
+    def _wrapped(self, wrapper: type[HfModel], network: PreTrainedModel, path: str) -> LanguageModel:
+        if (wrapper, path) not in self._abilities:
+            self._abilities[wrapper, path] = _abilities(wrapper, network)
+        return wrapper(network, **self._abilities[wrapper, path]).eval()
+
+
+def _load(loader: Any, path: str, *, may_lack: str = "", **settings: Any) -> tuple[PreTrainedModel, bool]:
+    """The network, and whether the weight `may_lack` is new."""
+    if not sys.stderr.isatty():
+        disable_progress_bar()  # For saving too. Its environment variable counts only before the import.
+    verbosity = get_verbosity()
+    set_verbosity_error()  # Its report of missing weights is replaced by the check below.
+    try:
+        network, report = loader.from_pretrained(
+            path, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True, **settings
+        )
+    except Exception as error:
+        raise UserError(f"model.path: the weights of {path} do not load. {describe(error)}") from error
+    finally:
+        set_verbosity(verbosity)
+    if missing := sorted(set(report["missing_keys"]) - {may_lack}):
+        raise UserError(f"model.path: {path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    return network, may_lack in report["missing_keys"]
 
 
 @torch.no_grad()
-def _abilities(network: PreTrainedModel) -> dict[str, bool]:
+def _abilities(wrapper: type[HfModel], network: PreTrainedModel) -> dict[str, bool]:
     """Try each fast path against the model's own forward pass, since no flag says whether it applies."""
     ids = torch.from_numpy(PROBE).long()
-    expected = network(input_ids=ids, use_cache=False).logits
+    expected = wrapper.stock_output(network, ids)
     stock_attention = network.config._attn_implementation
     try:
-        model = HfModel(network, packs=False, separate_head=True)
-        _require_close(model.logits(model.unpacked_hidden(ids)), expected)
+        model = wrapper(network, packs=False, separate_head=True)
+        _require_close(model.output(model.unpacked_hidden(ids)), expected)
         separate_head = True
     except Exception:
         separate_head = False
     try:
-        _require_close(_packed_logits(network, separate_head), expected)
+        _require_close(_packed_logits(wrapper, network, separate_head), expected)
     except Exception as error:
         log.warning("This model runs on the slower, unpacked path: %s.", error)
         network.set_attn_implementation(stock_attention)
@@ -102,7 +130,7 @@ def _abilities(network: PreTrainedModel) -> dict[str, bool]:
     return {"packs": True, "separate_head": separate_head}
 
 
-def _packed_logits(network: PreTrainedModel, separate_head: bool) -> Tensor:
+def _packed_logits(wrapper: type[HfModel], network: PreTrainedModel, separate_head: bool) -> Tensor:
     config: Any = network.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
@@ -122,9 +150,9 @@ def _packed_logits(network: PreTrainedModel, separate_head: bool) -> Tensor:
         windows[layer] = window
         return attention(layer, q, k, v, scale, window, softcap)
 
-    model = HfModel(network, packs=True, separate_head=separate_head)
+    model = wrapper(network, packs=True, separate_head=separate_head)
     ids, positions = torch.from_numpy(forest.ids).long(), torch.from_numpy(forest.positions).long()
-    logits = model.logits(model.hidden(ids, positions, watched))  # type: ignore[arg-type]
+    logits = model.output(model.hidden(ids, positions, watched))  # type: ignore[arg-type]
     if len(windows) < len(model.blocks()):
         raise NotImplementedError("some of its layers have no attention")
     # The probe is shorter than any window, so one that is applied through the mask alone would go unseen.
@@ -136,7 +164,6 @@ def _packed_logits(network: PreTrainedModel, separate_head: bool) -> Tensor:
 
 def _require_close(logits: Tensor, expected: Tensor) -> None:
     tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
-    spread = expected.float() - expected.float().mean(-1, keepdim=True)
-    error = (logits.float() - expected.float()).std(-1).norm() / spread.std(-1).norm()
+    error = (logits.float() - expected.float()).std(-1).norm() / expected.float().std(-1).norm()
     if not error < tolerance:
         raise NotImplementedError("packed samples give other logits than separate ones")

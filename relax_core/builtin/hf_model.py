@@ -40,12 +40,23 @@ class HfModel(LanguageModel):
         super().__init__()
         self.network, self.packs, self.separate_head = network, packs, separate_head
         config = network.config.get_text_config()
-        self.hidden_size = network.get_output_embeddings().weight.shape[-1] if separate_head else config.vocab_size
+        self.hidden_size = self._head().weight.shape[-1] if separate_head else config.vocab_size
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._takes = inspect.signature(network.forward).parameters.keys()
         if packs:
             network.set_attn_implementation(SWAPPED)
+
+    def _head(self) -> Any:
+        return self.network.get_output_embeddings()
+
+    @staticmethod
+    def stock_output(network: PreTrainedModel, ids: Tensor) -> Tensor:
+        """What a fast path must reproduce at every position, through transformers' own forward pass."""
+        return network(input_ids=ids, use_cache=False).logits
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return self.logits(hidden)
 
     def blocks(self) -> Sequence[nn.Module]:
         stacks = [module for module in self.network.get_decoder().modules() if isinstance(module, nn.ModuleList)]
@@ -65,7 +76,7 @@ class HfModel(LanguageModel):
     def logits(self, hidden: Tensor) -> Tensor:
         if not self.separate_head:
             return hidden
-        logits = self.network.get_output_embeddings()(hidden)
+        logits = self._head()(hidden)
         if self._scale != 1:
             logits = logits * self._scale
         return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
@@ -78,11 +89,11 @@ class HfModel(LanguageModel):
         return output.logits[:, -1], {name: output[name] for name in kept[:1]}
 
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        generation = self.network.generation_config
-        try:
-            generation.validate(strict=True)
-        except ValueError:
-            generation.do_sample = True  # Many checkpoints set a temperature without it, and saving refuses that.
+        if generation := getattr(self.network, "generation_config", None):
+            try:
+                generation.validate(strict=True)
+            except ValueError:
+                generation.do_sample = True  # Many checkpoints set a temperature without it, and saving refuses that.
         self.network.save_pretrained(folder, state_dict=self.network_buffers() | dict(weights))
         config = type(self.network.config).from_pretrained(folder)
         config.dtype = next(iter(weights.values())).dtype
@@ -91,3 +102,21 @@ class HfModel(LanguageModel):
     def network_buffers(self) -> dict[str, Tensor]:
         saved = self.network.state_dict().keys()
         return {name: buffer for name, buffer in self.network.named_buffers() if name in saved}
+
+
+class HfClassifier(HfModel):
+    class_head = "score"
+
+    def _head(self) -> Any:
+        return self.network.score
+
+    @staticmethod
+    def stock_output(network: PreTrainedModel, ids: Tensor) -> Tensor:
+        return network.base_model(input_ids=ids, use_cache=False).last_hidden_state
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return hidden  # A class or two would be too few numbers to compare.
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        # A regression needs more digits than bfloat16 has.
+        return nn.functional.linear(hidden.float(), self._head().weight.float())

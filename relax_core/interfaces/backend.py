@@ -15,22 +15,37 @@ if TYPE_CHECKING:
 
     from relax_core.job import Job
     from relax_core.modeling.heads import Head
+    from relax_core.modeling.packing import MicroBatch, Packing
     from relax_core.samples import Batch, Sample
 
 # From the head's named outputs, shaped like the batch's mask, to the micro-batch's summed loss.
 Objective = Callable[[dict[str, "Tensor"], "Batch"], "Tensor"]
+Observer = Callable[[dict[str, "Tensor"], "Batch"], object]
 
 
 class Backend(ABC):
     """Every rank makes the same calls, each with its own samples, or with none."""
 
-    @abstractmethod
-    def predict(self, groups: Iterable[Sequence[Sample]], output: str) -> list[NDArray[np.float32]]:
-        """One of the head's outputs at each sample's trained tokens, in order, with no gradient."""
+    packing: Packing
 
     @abstractmethod
-    def accumulate(self, groups: Iterable[Sequence[Sample]], objective: Objective) -> None:
-        """Add the objective's gradient, summed over micro-batches and ranks. `groups` is read lazily."""
+    def accumulate(self, micro_batches: Iterable[MicroBatch], objective: Objective) -> None:
+        """Add the objective's gradient, summed over micro-batches and ranks. They are read lazily."""
+
+    @abstractmethod
+    def observe(self, micro_batches: Iterable[MicroBatch], observer: Observer, *, reference: bool = True) -> None:
+        """Show `observer` each micro-batch's outputs, in order, with no gradient."""
+
+    def predict(self, groups: Iterable[Sequence[Sample]], output: str) -> list[NDArray[np.float32]]:
+        """One of the head's outputs at each sample's trained tokens."""
+        predictions: list[NDArray[np.float32]] = []
+
+        def keep(outputs: dict[str, Tensor], batch: Batch) -> None:
+            rows = outputs[output].cpu().numpy()
+            predictions.extend(row[: sample.steps] for row, sample in zip(rows, batch.samples, strict=True))
+
+        self.observe(self.packing.in_order(groups), keep, reference=False)
+        return predictions
 
     @abstractmethod
     def finish_gradient(self, scale: float) -> float:

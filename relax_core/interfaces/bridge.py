@@ -36,6 +36,9 @@ class LanguageModel(nn.Module, ABC):
     # False if tokens interact other than through the given `Attention`, as in recurrent layers.
     packs: bool = True
 
+    # The name in `network` of a classifier's head, which is trained whole even with LoRA.
+    class_head: str | None = None
+
     @abstractmethod
     def blocks(self) -> Sequence[nn.Module]:
         """The repeated layers: the unit of sharding, compiling and activation checkpointing."""
@@ -71,6 +74,15 @@ class ModelInfo:
     vocab_size: int
 
 
+@dataclass(frozen=True)
+class Classes:
+    """What a classifier predicts. `problem` is in transformers' words, such as "regression"."""
+
+    names: tuple[str, ...]
+    problem: str
+    pad_id: int  # a classifier reads the last token that is not this one
+
+
 @dataclass
 class ModelBridge(ABC):
     @abstractmethod
@@ -80,6 +92,10 @@ class ModelBridge(ABC):
     @abstractmethod
     def load(self, path: str) -> LanguageModel:
         """A new copy of the model: on the CPU, in the checkpoint's precision, with dropout off."""
+
+    def load_classifier(self, path: str, classes: Classes) -> LanguageModel:
+        """The same, with `logits` over the classes. A head that the checkpoint lacks starts at zero."""
+        raise UserError(f"The bridge of {path} has no classification head, which this task needs.")
 
 
 def read_model_config(path: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Attention over a packed forest, on any device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relax_core.interfaces.bridge import Attention
-from relax_core.modeling.forest import Forest
+from relax_core.modeling.forest import ROW_BLOCK, Forest
 from relax_core.samples import Ids, upload
 
 QUERIES_PER_TILE = 128
@@ -65,13 +65,19 @@ class TiledAttention:
         )
 
 
-def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[Forest, Attention]:
-    """The forest of `sequences`, with the fastest attention over it that the device has."""
-    attention: Callable[[Forest, torch.device], Attention] = TiledAttention
-    multiple = 1
-    if device.type == "cuda":
-        from relax_core.modeling.forest_kernels import ROW_BLOCK, KernelAttention
+def forest_of(sequences: Sequence[Ids], device: torch.device) -> Forest:
+    return Forest.of(sequences, ROW_BLOCK if device.type == "cuda" else 1)
 
-        attention, multiple = KernelAttention, ROW_BLOCK
-    forest = Forest.of(sequences, multiple)
-    return forest, attention(forest, device)
+
+def attention_over(forest: Forest, device: torch.device) -> Attention:
+    """The fastest that the device has."""
+    if device.type != "cuda":
+        return TiledAttention(forest, device)
+    from relax_core.modeling.forest_kernels import KernelAttention
+
+    return KernelAttention(forest, device)
+
+
+def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[Forest, Attention]:
+    forest = forest_of(sequences, device)
+    return forest, attention_over(forest, device)

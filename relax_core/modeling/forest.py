@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from relax_core.samples import Ids, common_prefix
 
+# The attention kernels take a forest whose length is a multiple of this.
+ROW_BLOCK = 128
+
 
 @dataclass(frozen=True)
 class Forest:

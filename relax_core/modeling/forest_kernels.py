@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from relax_core.modeling.compiling import varies
-from relax_core.modeling.forest import Forest
+from relax_core.modeling.forest import ROW_BLOCK, Forest
 from relax_core.samples import upload
 
 # The plan lists, for each block of query rows, the blocks of key columns that it can see. Tiles divide these.
-ROW_BLOCK, COLUMN_BLOCK = 128, 64
+COLUMN_BLOCK = 64
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row with nothing visible yet holds garbage that its first real score scales to 0, not NaN.
 HIDDEN = tl.constexpr(-1e30)

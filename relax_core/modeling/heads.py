@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.bridge import Classes, LanguageModel
+from relax_core.job import Job
 from relax_core.modeling.compiling import compiled
 
 # The logit of a token that cannot be drawn. Finite, so that its probability times its log-prob is 0.
@@ -32,7 +33,10 @@ def nucleus_floor(logits: Tensor, top_p: Tensor | float) -> Tensor:
 
 
 class Head(nn.Module):
-    """Maps hidden states [tokens, size] and the ids that followed them to named outputs, each [tokens]."""
+    """Maps hidden states [tokens, size] and the ids that followed them to named outputs, each [tokens, ...]."""
+
+    def load_model(self, job: Job) -> LanguageModel:
+        return job.bridge.load(job.config.model.path)
 
     def attach(self, model: LanguageModel, *, compiles: bool) -> None:
         """Create any weights of the head's own."""
@@ -80,3 +84,20 @@ class ValueHead(Head):
 
     def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"value": hidden.float() @ self.weight.float() + self.bias.float()}
+
+
+class ClassHead(Head):
+    """Gives "scores", one for each class. The model is loaded with this head in place of its vocabulary's."""
+
+    def __init__(self, classes: Classes) -> None:
+        super().__init__()
+        self.classes = classes
+
+    def load_model(self, job: Job) -> LanguageModel:
+        return job.bridge.load_classifier(job.config.model.path, self.classes)
+
+    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+        self._scores = model.logits
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"scores": self._scores(hidden)}

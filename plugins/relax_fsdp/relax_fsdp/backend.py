@@ -1,29 +1,29 @@
 """Micro-batches in, updated weights out."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from relax_core import option
-from relax_core.interfaces.backend import Backend, BackendFactory, Objective
+from relax_core.interfaces.backend import Backend, BackendFactory, Objective, Observer
 from relax_core.job import Job
 from relax_core.modeling.compiling import compile_blocks
 from relax_core.modeling.cpu_linear import speed_up_linear_layers
-from relax_core.modeling.forest import filler
+from relax_core.modeling.forest import ROW_BLOCK, filler
 from relax_core.modeling.heads import Head
+from relax_core.modeling.packing import MicroBatch, Packing
 from relax_core.modeling.placement import free_gpu_bytes
 from relax_core.modeling.scorer import Scorer
-from relax_core.samples import Batch, Sample, micro_batches
+from relax_core.samples import Sample
 from relax_fsdp.precision import Layout, Local, Sharded
 
 # Larger micro-batches than these are no faster.
@@ -46,14 +46,14 @@ class Fsdp(BackendFactory):
 class FsdpBackend(Backend):
     def __init__(self, settings: Fsdp, job: Job, head: Head, reference: bool) -> None:
         self._job, self._settings = job, settings
-        self._model = job.bridge.load(job.config.model.path)
+        self._model = head.load_model(job)
         self._adapters = None
         if job.config.model.lora.rank:
             from relax_fsdp.lora import Adapters
 
             self._adapters = Adapters(self._model, job)
         self._reference = self._load_reference(head) if reference else None
-        self._scorer = Scorer(self._model, head, job.device, compiles=job.compiles)
+        self._scorer = Scorer(self._model, head, compiles=job.compiles)
         self._layout = _lay_out(self._scorer, job)
         self._recomputes = False
         for block in self._model.blocks():
@@ -69,21 +69,22 @@ class FsdpBackend(Backend):
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[master] = {"step": torch.zeros((), device=job.device), **moments}
         self._gradient_is_finite = True
-        fitting = self._warm_up() if job.on_gpu else CPU_TOKENS
-        self.budget = settings.micro_batch_tokens or fitting
+        self.packing = Packing(settings.micro_batch_tokens or CPU_TOKENS, self._model.packs, job.device)
+        if job.on_gpu:
+            fitting = self._warm_up()
+            self.packing = replace(self.packing, budget=settings.micro_batch_tokens or fitting)
+
+    def accumulate(self, micro_batches: Iterable[MicroBatch], objective: Objective) -> None:
+        for micro_batch in self._in_step(micro_batches):
+            outputs = self._forward(micro_batch or self._filler(1))
+            self._backward(objective(outputs, micro_batch.staged().batch) if micro_batch else _nothing(outputs))
 
     @torch.no_grad()
-    def predict(self, groups: Iterable[Sequence[Sample]], output: str) -> list[NDArray[np.float32]]:
-        predictions = []
-        for samples in self._in_step(groups):
-            rows = self._scorer(samples or _filler_samples(1))[output].cpu().numpy()
-            predictions += [row[: sample.steps] for row, sample in zip(rows, samples, strict=False)]
-        return predictions
-
-    def accumulate(self, groups: Iterable[Sequence[Sample]], objective: Objective) -> None:
-        for samples in self._in_step(groups):
-            outputs = self._forward(samples or _filler_samples(1))
-            self._backward(objective(outputs, Batch.of(samples, self._job.device)) if samples else _nothing(outputs))
+    def observe(self, micro_batches: Iterable[MicroBatch], observer: Observer, *, reference: bool = True) -> None:
+        for micro_batch in self._in_step(micro_batches):
+            outputs = (self._forward if reference else self._scorer)(micro_batch or self._filler(1))
+            if micro_batch:
+                observer(outputs, micro_batch.staged().batch)
 
     def finish_gradient(self, scale: float) -> float:
         gradients = self._gradients()
@@ -122,26 +123,29 @@ class FsdpBackend(Backend):
     def _gradients(self) -> list[Tensor]:
         return [master.grad for master in self._layout.masters if master.grad is not None]
 
-    def _load_reference(self, head: Head) -> Callable[[Sequence[Sample]], dict[str, Tensor]]:
+    def _load_reference(self, head: Head) -> Callable[[MicroBatch], dict[str, Tensor]]:
         if adapters := self._adapters:
-            return adapters.off()(lambda samples: self._scorer(samples))
+            return adapters.off()(lambda micro_batch: self._scorer(micro_batch))
         job = self._job
-        model = job.bridge.load(job.config.model.path).requires_grad_(False)
-        frozen = Scorer(model, deepcopy(head), job.device, compiles=job.compiles)
+        model = head.load_model(job).requires_grad_(False)
+        frozen = Scorer(model, deepcopy(head), compiles=job.compiles)
         _lay_out(frozen, job)
         return frozen
 
-    def _in_step(self, groups: Iterable[Sequence[Sample]]) -> Iterator[list[Sample]]:
-        """This rank's micro-batches, then empty ones while another rank has more: all gather each block together."""
-        batches = micro_batches(groups, self.budget, packed=self._model.packs)
-        while self._job.ranks.any(bool(samples := next(batches, []))):
-            self._recomputes = any(len(sample.ids) > self.budget for sample in samples)
-            yield samples
+    def _in_step(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch | None]:
+        """This rank's micro-batches, then None while another rank has more: all gather each block together."""
+        remaining = iter(micro_batches)
+        while self._job.ranks.any(bool(micro_batch := next(remaining, None))):
+            self._recomputes = bool(micro_batch and micro_batch.tokens > self.packing.budget + ROW_BLOCK)
+            yield micro_batch
 
-    def _forward(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def _filler(self, tokens: int) -> MicroBatch:
+        return self.packing.of([Sample(ids, np.arange(len(ids)) >= len(ids) // 2) for ids in filler(tokens)])
+
+    def _forward(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         with torch.no_grad():
-            reference = self._reference(samples) if self._reference else {}
-        return self._scorer(samples) | {f"reference/{name}": values for name, values in reference.items()}
+            reference = self._reference(micro_batch) if self._reference else {}
+        return self._scorer(micro_batch) | {f"reference/{name}": values for name, values in reference.items()}
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -156,7 +160,7 @@ class FsdpBackend(Backend):
         """Compile, and return how many tokens' activations fit, from the memory that two sizes take."""
         held = {}
         for tokens in (min(self._settings.micro_batch_tokens or 2048, 2048) + 256, 256):
-            outputs = self._forward(_filler_samples(tokens))
+            outputs = self._forward(self._filler(tokens))
             held[tokens] = torch.cuda.memory_allocated()
             self._backward(_nothing(outputs))
             del outputs
@@ -172,10 +176,6 @@ def _lay_out(scorer: Scorer, job: Job) -> Layout:
     if not job.on_gpu:
         speed_up_linear_layers(scorer)
     return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, job)
-
-
-def _filler_samples(tokens: int) -> list[Sample]:
-    return [Sample(ids, np.arange(len(ids)) >= len(ids) // 2) for ids in filler(tokens)]
 
 
 def _nothing(outputs: dict[str, Tensor]) -> Tensor:

@@ -29,13 +29,17 @@ class Adapters:
             target_modules=list(targets),
             fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in targets.values()),
             base_model_name_or_path=job.config.model.path,
-            task_type="CAUSAL_LM",
+            task_type="SEQ_CLS" if model.class_head else "CAUSAL_LM",
         )
         # Every rank must start from the same adapters.
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(job.config.run.seed)
             inject_adapter_in_model(self._config, model.network, ADAPTER)
         self._network = model.network
+        self._whole_layers = [model.class_head] if model.class_head else []
+        self._config.modules_to_save = self._whole_layers or None
+        for name in self._whole_layers:
+            model.network.get_submodule(name).requires_grad_(True)
         self._layers = {name: layer for name, layer in model.network.named_modules() if isinstance(layer, LoraLinear)}
         if sorted(self._layers) != sorted(targets) or any(layer.lora_variant for layer in self._layers.values()):
             raise UserError("model.lora.targets: peft did not adapt these as plain linear layers.")
@@ -65,11 +69,12 @@ class Adapters:
 
     def tensors(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """The adapters alone, under the names of a peft checkpoint."""
-        return {
-            f"base_model.model.{name}.{half}.weight": whole(getattr(layer, half)[ADAPTER].weight).cpu()
+        weights = {name: self._network.get_parameter(f"{name}.weight") for name in self._whole_layers} | {
+            f"{name}.{half}": getattr(layer, half)[ADAPTER].weight
             for name, layer in self._layers.items()
             for half in ("lora_A", "lora_B")
         }
+        return {f"base_model.model.{name}.weight": whole(weight).cpu() for name, weight in weights.items()}
 
     def save(self, tensors: dict[str, Tensor], folder: Path) -> None:
         self._config.save_pretrained(str(folder))

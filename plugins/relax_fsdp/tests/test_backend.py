@@ -63,7 +63,7 @@ def plain_gradient(model):
 
 
 def gradient_error(backend, model):
-    backend.accumulate(GROUPS, objective)
+    backend.accumulate(backend.packing.in_order(GROUPS), objective)
     expected = plain_gradient(model)
     norm = backend.finish_gradient(1.0)
     gradient = torch.cat([master.grad.flatten() for master in backend._layout.masters]).cpu()
@@ -72,7 +72,7 @@ def gradient_error(backend, model):
 
 
 def update(backend, lr=1e-2):
-    backend.accumulate(GROUPS, objective)
+    backend.accumulate(backend.packing.in_order(GROUPS), objective)
     norm = backend.finish_gradient(1.0)
     backend.apply_gradient(lr)
     return norm
@@ -141,7 +141,7 @@ def test_updates_far_below_bfloat16s_precision_add_up(tiny):
         backend = start(tiny(), f"model.dtype={dtype}")
         before = torch.cat([master.detach().flatten() for master in backend._layout.masters])
         for _ in range(100):
-            backend.accumulate(GROUPS[1:2], objective)
+            backend.accumulate(backend.packing.in_order(GROUPS[1:2]), objective)
             backend.finish_gradient(1.0)
             backend.apply_gradient(1e-6)
         moves.append(torch.cat([master.detach().flatten() for master in backend._layout.masters]) - before)
@@ -152,7 +152,7 @@ def test_updates_far_below_bfloat16s_precision_add_up(tiny):
 
 def test_a_nan_gradient_touches_neither_weights_nor_moments(tiny):
     poisoned, clean = start(tiny()), start(tiny())
-    poisoned.accumulate(GROUPS, lambda outputs, batch: objective(outputs, batch) * torch.nan)
+    poisoned.accumulate(poisoned.packing.in_order(GROUPS), lambda outputs, batch: objective(outputs, batch) * torch.nan)
     assert np.isnan(poisoned.finish_gradient(1.0))
     poisoned.apply_gradient(1e-2)
     update(poisoned), update(clean)
@@ -169,7 +169,7 @@ def test_the_reference_stays_the_starting_model(tiny, rank):
         return objective(outputs, batch)
 
     for _ in range(2):
-        backend.accumulate(GROUPS, watch)
+        backend.accumulate(backend.packing.in_order(GROUPS), watch)
         backend.finish_gradient(1.0)
         backend.apply_gradient(1e-2)
     (first, first_reference), (second, second_reference) = seen

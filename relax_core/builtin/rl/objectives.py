@@ -22,7 +22,7 @@ class Update(ABC):
 
     def backpropagate(self, backend: Backend, groups: Iterable[Sequence[Trajectory]], ranks: Ranks) -> dict[str, float]:
         """Leave the finished gradient in `backend`, and return the metrics."""
-        backend.accumulate(self._samples(groups), self._objective)
+        backend.accumulate(backend.packing.in_order(self._samples(groups)), self._objective)
         sums = ranks.sum({name: float(value) for name, value in self._sums.items()})
         divisor, tokens = max(sums.pop("divisor", 0), 1), max(sums.pop("tokens", 0), 1)
         metrics = {"loss": sums.pop("loss", 0.0) / divisor, "grad_norm": backend.finish_gradient(1 / divisor)}

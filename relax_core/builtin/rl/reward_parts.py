@@ -102,7 +102,7 @@ class RewardParts:
 
     def _load(self, key: str, reward: Reward, weight: float, setting: str) -> None:
         try:
-            reward.limits = Limits(self.settings.timeout or reward.default_timeout, self._job.config.run.steps)
+            reward.limits = Limits(self.settings.timeout or reward.default_timeout, self._job.config.run.steps or 1)
             self.recipes[key] = pickle.dumps(reward)
             reward.load()
         except UserError as error:

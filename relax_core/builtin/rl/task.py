@@ -61,13 +61,13 @@ class RlTrainer(Trainer):
         self._check_sizes()
 
         rows = PromptRows.read(job.config)
-        self._rewards = RewardParts(job, rows.all())
         self._encoder = PromptEncoder(job.config, job.model)
         self._prompts = {name: self._encoder.encode(source) for name, source in rows.train.items()}
         self._held_out = self._encoder.encode(rows.held_out)
         self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed)
         steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
         job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
+        self._rewards = RewardParts(job, rows.all())
         self._stop_ids = job.stop_ids
         self._version = 0
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from relax_core.errors import UserError
 from relax_core.interfaces.bridge import LanguageModel
 from relax_core.modeling.heads import LogProbHead
+from relax_core.modeling.packing import MicroBatch
 from relax_core.modeling.scorer import Scorer
 from relax_core.samples import Ids, Sample
 from relax_core.testing.contracts.model import PROMPTS, ModelContract, requests, sample
@@ -27,8 +28,9 @@ class BridgeContract(ModelContract):
 
     def logprobs(self, model: LanguageModel, sequences: Sequence[Ids]) -> list[Tensor]:
         """What a trainer gets for each token but the first, with all of `sequences` in one micro-batch."""
-        scorer = Scorer(model, LogProbHead(self.job.model.vocab_size), torch.device("cpu"), compiles=False)
-        rows = scorer([Sample(ids, np.arange(len(ids)) > 0) for ids in sequences])["logp"]
+        scorer = Scorer(model, LogProbHead(self.job.model.vocab_size), compiles=False)
+        samples = [Sample(ids, np.arange(len(ids)) > 0) for ids in sequences]
+        rows = scorer(MicroBatch(samples, torch.device("cpu"), packed=model.packs))["logp"]
         return [row[: len(ids) - 1] for row, ids in zip(rows, sequences, strict=True)]
 
     def assert_close(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
