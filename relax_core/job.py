@@ -28,6 +28,8 @@ class Job:
         self.dtype: torch.dtype = getattr(torch, config.model.dtype or ("bfloat16" if self.on_gpu else "float32"))
         self.compiles = self.on_gpu and config.model.compile
         self.deterministic = not self.on_gpu if config.run.deterministic is None else config.run.deterministic
+        # A task whose data has media sets this before any model loads. Without it, no tower is built.
+        self.uses_media = False
 
     def component(self, kind: str, default: str | None = None) -> Any:
         """The component that the config's section `kind` names; None if neither it nor `default` names one."""

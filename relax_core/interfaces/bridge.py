@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from relax_core.errors import UserError
+from relax_core.samples import Sample
 
 
 class Attention(Protocol):
@@ -64,6 +65,16 @@ class LanguageModel(nn.Module, ABC):
         raise NotImplementedError
 
 
+class MediaProcessor(Protocol):
+    """Turns media into what a model reads. It can be pickled, and uses no device."""
+
+    def expand(self, sample: Sample, parts: Sequence[dict[str, Any]]) -> Sample:
+        """Replace the n-th placeholder with the untrained tokens of the n-th part, and attach the part's features.
+
+        The sample may hold only the first few placeholders. One that is already expanded is returned as it is.
+        """
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     tokenizer: PreTrainedTokenizerBase
@@ -72,6 +83,9 @@ class ModelInfo:
 
     # Rows of the head past this are padding, and are never sampled.
     vocab_size: int
+
+    # None for a model that reads only text.
+    media: MediaProcessor | None = None
 
 
 @dataclass(frozen=True)
