@@ -146,7 +146,7 @@ def test_updates_far_below_bfloat16s_precision_add_up(tiny):
             backend.apply_gradient(1e-6)
         moves.append(torch.cat([master.detach().flatten() for master in backend._layout.masters]) - before)
         assert {t.dtype for state in backend._optimizer.state.values() for t in state.values()} == {torch.float32}
-    assert moves[1].norm() == pytest.approx(moves[0].norm().item(), rel=0.05)
+    assert moves[1].norm().item() == pytest.approx(moves[0].norm().item(), rel=0.05)
     assert torch.cosine_similarity(*moves, dim=0) > 0.9
 
 

@@ -53,5 +53,8 @@ class Embedded(EngineFactory):
             return PagedScheduler(Runner(model, cache, job.model.vocab_size), cache, self.max_batch)
         from relax_core.builtin.engine.gpu_runner import GpuRunner
 
-        runner = GpuRunner(model, cache, job.model.vocab_size, self.max_batch, max_length, compiles=job.compiles)
+        runner = GpuRunner(
+            model, cache, job.model.vocab_size, self.max_batch, max_length,
+            compiles=job.compiles, expects_nucleus=job.config.rollout.top_p < 1,
+        )  # fmt: skip
         return PagedScheduler(runner, cache, self.max_batch)

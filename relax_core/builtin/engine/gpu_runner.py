@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -30,8 +30,9 @@ class GpuRunner(Runner):
     prefill_tokens = 8192
 
     def __init__(
-        self, model: LanguageModel, cache: KvCache, vocab_size: int, max_batch: int, max_length: int, *, compiles: bool
-    ) -> None:
+        self, model: LanguageModel, cache: KvCache, vocab_size: int, max_batch: int, max_length: int,
+        *, compiles: bool, expects_nucleus: bool,
+    ) -> None:  # fmt: skip
         super().__init__(model, cache, vocab_size)
         self._buckets = [size for size in (4, 8, 16, 24, 32, 48, 64, 96) if size < max_batch]
         self._buckets += [*range(128, max_batch, 32), max(max_batch, 2)]
@@ -41,11 +42,12 @@ class GpuRunner(Runner):
         self._step = zeros(1, dtype=torch.long)
         self._tokens, self._logprobs = zeros((self.burst, size), dtype=torch.long), zeros((self.burst, size))
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle()
+        self._capture_stream, self._expects_nucleus = torch.cuda.Stream(), expects_nucleus
         if compiles:
             compile_blocks(model)
             self.sampler.draw = compiled(self.sampler.draw)
         self._capturable = self._warm_up()
+        self._capture()
 
     def storing(self, attention: Attention, cells: Tensor) -> Attention:
         assert isinstance(attention, KernelAttention)
@@ -54,7 +56,9 @@ class GpuRunner(Runner):
     def decode(self, sequences: list[Sequence], steps: int) -> tuple[list[list[int]], list[list[float]]]:
         count = len(sequences)
         bucket = next(size for size in self._buckets if size >= count)
-        take_step = self._step_function(bucket, needs_nucleus(sequences))
+        nucleus = needs_nucleus(sequences)
+        graph = self._graphs.get((bucket, nucleus))
+        take_step = graph.replay if graph else partial(self._take_step, bucket, nucleus)
         table = np.full((bucket, max(sequence.length for sequence in sequences) - 1 + steps), SCRATCH_CELL, np.int32)
         for row, sequence in zip(table, sequences, strict=False):
             used = sequence.length - 1 + steps
@@ -68,8 +72,7 @@ class GpuRunner(Runner):
         return self._tokens[:steps, :count].T.tolist(), self._logprobs[:steps, :count].T.tolist()
 
     def weights_moved(self) -> None:
-        self._graphs.clear()
-        self._pool = torch.cuda.graph_pool_handle()
+        self._capture()
 
     def _clear(self) -> None:
         for buffer in (*self._rows, self._step):
@@ -92,23 +95,28 @@ class GpuRunner(Runner):
         self._table[:, 0] = SCRATCH_CELL
         self._take_step(bucket, nucleus)
 
-    def _step_function(self, bucket: int, nucleus: bool) -> Callable[[], None]:
+    def _capture(self) -> None:
+        """All graphs at once: a capture fails if another thread waits for the device, as a compiler's does."""
+        self._graphs.clear()
         if not self._capturable:
-            return partial(self._take_step, bucket, nucleus)
-        if (bucket, nucleus) not in self._graphs:
-            self._rehearse(bucket, nucleus)
-            graph = self._graphs[bucket, nucleus] = torch.cuda.CUDAGraph()
-            # The trainer may be at work in another thread.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            self._take_step(bucket, nucleus)
-            graph.capture_end()
-        return self._graphs[bucket, nucleus].replay
+            return
+        pool = torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize()
+        with torch.no_grad(), torch.cuda.stream(self._capture_stream):
+            for bucket, nucleus in product(reversed(self._buckets), {False, self._expects_nucleus}):
+                self._rehearse(bucket, nucleus)
+                graph = self._graphs[bucket, nucleus] = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                self._take_step(bucket, nucleus)
+                graph.capture_end()
+        torch.cuda.synchronize()
 
     def _warm_up(self) -> bool:
         """Compile while no other thread runs the model, and find out whether a step can be captured."""
         forest, attention = pack(filler(self.prefill_tokens // 4), self.device)
         self.prefill(forest, attention, np.full(len(forest.ids), SCRATCH_CELL, np.int32))
-        for bucket in sorted(self._buckets, key=lambda size: abs(size - 64)):
+        # The compiler tunes its kernels for the first size that it sees.
+        for bucket in (min(self._buckets, key=lambda size: abs(size - 64)), self._buckets[0]):
             self._rehearse(bucket, nucleus=False)
         self._clear()
         with warnings.catch_warnings(record=True) as caught:
