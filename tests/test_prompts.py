@@ -66,13 +66,13 @@ def test_a_file_as_editors_save_it_gives_the_same_rows(read, text):
     ("line", "cause"),
     [
         ('{"prompt": "a",}', "not valid JSON"),
-        ("[", "JSON array"),
-        ('[{"prompt": "a"}]', "JSON array"),
+        ("[", "not valid JSON"),
+        ('[{"prompt": "a"}]', "must be a JSON object"),
         ('{"prompt": " ", "label": 1}', "the prompt is empty"),
         ('{"prompt": 5, "label": 1}', "text or a list of messages"),
         ('{"prompt": "a", "label": NaN}', "null or NaN"),
         ('{"prompt": [{"role": "User", "content": "a"}]}', "'User'. Did you mean user"),
-        ('{"prompt": [{"from": "human", "value": "a"}]}', "role and content"),
+        ('{"prompt": [{"speaker": "human", "text": "a"}]}', "role and content"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(read, line, cause):

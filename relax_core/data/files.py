@@ -1,11 +1,11 @@
 """Finds the files that a data path names, and opens them."""
 
 import glob
+import io
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from relax_core.data import hub
 from relax_core.errors import UserError
@@ -31,7 +31,7 @@ def find_files(path: str, suffixes: Collection[str]) -> list[Path]:
 
 
 @contextmanager
-def open_file(file: Path) -> Iterator[BinaryIO]:
+def open_file(file: Path) -> Iterator[io.BufferedReader]:
     """The one place where a data file is opened. A failure while it is open is reported under its name."""
     try:
         with file.open("rb") as stream:

@@ -6,6 +6,7 @@ from relax_core.data.conversation import Message
 from relax_core.data.record import Record, decoded, is_blank
 from relax_core.errors import UserError, suggest
 
+KEPT = ("name", "tool_calls", "tool_call_id", "reasoning_content", "learn")
 CALL_ROLES = ("function_call", "tool_call")  # Their content is the call.
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -67,6 +68,8 @@ def _message(given: Any, place: str) -> Message:
         calls, content = content or "", ""
     if calls is not None and (calls := decoded(calls)) != []:
         message["tool_calls"] = [_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
+    if reasoning := message.get("reasoning") or message.get("thinking"):
+        message.setdefault("reasoning_content", reasoning)
     if not isinstance(message.get("reasoning_content", ""), str):
         raise UserError(f"{place}: reasoning_content must be text.")
     if content is None and message.keys() & {"tool_calls", "reasoning_content"}:
@@ -79,7 +82,7 @@ def _message(given: Any, place: str) -> Message:
         raise UserError(f"{place}: weight must be 0 or 1, and learn true or false, not {learn!r:.80}.")
     if learn is not None and ROLES[role] == "assistant":
         message["learn"] = bool(learn)
-    return {"role": ROLES[role], "content": content, **message}
+    return {"role": ROLES[role], "content": content} | {key: message[key] for key in KEPT if key in message}
 
 
 def _call(call: Any, place: str) -> dict[str, Any]:

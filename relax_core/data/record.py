@@ -64,6 +64,9 @@ def decoded(value: Any) -> Any:
 def _lookup(columns: Any, key: str) -> Any:
     if not isinstance(columns, dict):
         return None
+    for name in (key, key.capitalize(), key.upper()):  # as spreadsheets head their columns
+        if name in columns:
+            value = columns[name]
+            return None if isinstance(value, float) and math.isnan(value) else value  # pandas' empty cell
     outer, _, inner = key.partition(".")
-    value = columns[key] if key in columns else _lookup(decoded(columns.get(outer)), inner)
-    return None if isinstance(value, float) and math.isnan(value) else value  # pandas writes NaN for an empty cell.
+    return _lookup(decoded(columns.get(outer)), inner) if inner else None

@@ -45,7 +45,7 @@ class Spool:
         suffix, stamp = file.suffix.lower(), _stamp(file)
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "relax", "tables")
         with open_file(file) as stream:
-            cache = root / f"{hashlib.file_digest(stream, 'sha256').hexdigest()}-{VERSION}{suffix}"  # type: ignore[arg-type]
+            cache = root / f"{hashlib.file_digest(stream, 'sha256').hexdigest()}-{VERSION}{suffix}"
             cache.mkdir(parents=True, exist_ok=True)
             with FileLock(cache / "lock"):
                 if not (cache / "index").exists():

@@ -89,11 +89,12 @@ def csv_rows(stream: BinaryIO, file: Path) -> Iterator[tuple[int, str]]:
     first = next((line for line in ahead if line.strip()), "")
     del ahead  # It would keep every line that follows.
     separator = "\t" if file.suffix.lower() == ".tsv" else max(SEPARATORS, key=re.sub('"[^"]*"', "", first).count)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
     header: list[str] = []
     number = 0
     try:
-        for number, cells in enumerate(csv.reader(lines, delimiter=separator, strict=True), 1):
-            if not any(map(str.strip, cells)):
+        for number, cells in enumerate(reader, 1):
+            if not any(map(str.strip, cells)) or (not header and cells[0] == "sep="):  # Excel's hint
                 continue
             if not header:
                 header = [cell.strip() for cell in cells]
