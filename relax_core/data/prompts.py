@@ -33,7 +33,7 @@ class PromptRows:
 
     @classmethod
     def read(cls, config: Config, *, training: bool = True) -> "PromptRows":
-        data, prompt_key = config.data, config.data.prompt_key or "prompt"
+        data, prompt_key = config.data, config.data.prompt_key
         if data.path and data.mix:
             raise UserError("Set data.path or data.mix, not both.")
         if config.eval.path and config.eval.holdout:
