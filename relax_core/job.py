@@ -69,17 +69,18 @@ class Job:
 
     @cached_property
     def dialect(self) -> LossMaskDialect | None:
-        """The dialect that the config names, else the first that recognises the model's chat template."""
-        if self.config.dialect:
+        """The dialect that the config names, else the one of highest priority that recognises the chat template."""
+        if self.config.dialect.get("name"):
             return self.component("dialect")
-        for name in self.registry.names("dialect"):
+        tokenizer, priorities = self.model.tokenizer, {}
+        for name in sorted(self.registry.names("dialect")):
             try:
                 candidate = self.build("dialect", name, {}, key="dialect")
+                if candidate.recognises(tokenizer):
+                    priorities[name] = candidate.priority
             except UserError:
                 continue  # A broken plugin stops only the runs that name it.
-            if candidate.recognises(self.model.tokenizer):
-                return self.component("dialect", name)
-        return None
+        return self.component("dialect", max(priorities, key=priorities.__getitem__)) if priorities else None
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

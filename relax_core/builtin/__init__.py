@@ -19,7 +19,13 @@ def relax_model_bridges() -> list[Component]:
 
 @hookimpl
 def relax_loss_mask_dialects() -> list[Component]:
-    return _components("chatml", ("chatml", "ChatMl", "Turns between <|im_start|> and <|im_end|>"))
+    return [
+        *_components("dialects.markers", ("markers", "GenerationMarkers", "The template's {% generation %} blocks")),
+        *_components("dialects.chatml", ("chatml", "ChatMl", "Turns between <|im_start|> and <|im_end|>")),
+        *_components("dialects.llama3", ("llama3", "Llama3", "Turns with a header, closed by <|eot_id|>")),
+        *_components("dialects.general", ("general", "General", "Probes an unknown template, and refuses if in doubt")),
+        Component("plain", "relax_core.data.templating.plain:Plain", "No template: the text as it is, then EOS"),
+    ]
 
 
 @hookimpl

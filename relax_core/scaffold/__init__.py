@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 KINDS = {
     "bridge": Kind("Bridge", "Loads a transformers model, and can freeze its embeddings"),
     "estimator": Kind("Estimator", "Reward minus the group's mean, within a limit"),
-    "dialect": Kind("Dialect", "Turns with a header, closed by <|eot_id|>, as in Llama 3"),
+    "dialect": Kind("Dialect", "Replies between <|assistant|> and <|end|>, as in Phi-3"),
     "weight_sync": Kind("Sync", "Copies each weight to the engine through host memory"),
     "engine": Kind("EngineFactory", "Samples one reply at a time, with no cache"),
 }

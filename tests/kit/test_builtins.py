@@ -47,5 +47,29 @@ class TestChatMl(contracts.DialectContract):
     component = "chatml"
 
 
+class TestGenerationMarkers(contracts.DialectContract):
+    component = "markers"
+    chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}<|im_end|>\n{% endgeneration %}{% else %}{{ m.content }}<|im_end|>\n{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+class TestLlama3(contracts.DialectContract):
+    component = "llama3"
+    chat_template = (
+        "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}<|eot_id|>"
+        "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
+    )
+    special_tokens = ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
+    reply_end = "<|eot_id|>"
+
+
+class TestGeneral(TestLlama3):
+    component = "general"
+    foreign_templates = (None,)
+
+
 class TestMath(contracts.RewardContract):
     component = "math"

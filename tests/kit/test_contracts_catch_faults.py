@@ -268,23 +268,39 @@ class SkipsUnknownNames(Colocated):
 
 @fails(contracts.DialectContract, "test_exactly_the_replies_are_trained")
 class MasksByPadId(ChatMl):
-    def encode(self, tokenizer, messages):
-        sample = super().encode(tokenizer, messages)
-        return Sample(sample.ids, sample.trained & (sample.ids != tokenizer.pad_token_id))
+    def encode(self, tokenizer, conversation):
+        [sample] = super().encode(tokenizer, conversation)
+        return [Sample(sample.ids, sample.trained & (sample.ids != tokenizer.pad_token_id))]
 
 
 @fails(contracts.DialectContract, "test_training_starts_where_sampling_would")
 class TrainsTheHeader(ChatMl):
-    def encode(self, tokenizer, messages):
-        sample = super().encode(tokenizer, messages)
-        return Sample(sample.ids, sample.trained | np.roll(sample.trained, -1))
+    def encode(self, tokenizer, conversation):
+        [sample] = super().encode(tokenizer, conversation)
+        return [Sample(sample.ids, sample.trained | np.roll(sample.trained, -1))]
 
 
 @fails(contracts.DialectContract, "test_ids_are_the_templates")
 class LetsTheTokenizerAddBos(ChatMl):
-    def encode(self, tokenizer, messages):
-        ids = tokenizer.encode(tokenizer.apply_chat_template(messages, tokenize=False))
-        return Sample(np.array(ids, np.int32), np.resize(super().encode(tokenizer, messages).trained, len(ids)))
+    def encode(self, tokenizer, conversation):
+        [sample] = super().encode(tokenizer, conversation)
+        ids = tokenizer.encode(tokenizer.apply_chat_template(conversation.messages, tokenize=False))
+        return [Sample(np.array(ids, np.int32), np.resize(sample.trained, len(ids)))]
+
+
+@fails(contracts.DialectContract, "test_a_quoted_conversation_stays_text")
+class TokenisesQuotedDelimiters(ChatMl):
+    def encode(self, tokenizer, conversation):
+        ids = np.array(tokenizer.apply_chat_template(conversation.messages, return_dict=False), np.int32)
+        return [Sample(ids, np.arange(len(ids)) > np.flatnonzero(ids == 1)[-1] + len("assistant\n"))]
+
+
+@fails(contracts.DialectContract, "test_a_reply_can_be_left_out")
+@fails(contracts.DialectContract, "test_last_turn_only")
+class TrainsEveryReply(ChatMl):
+    def encode(self, tokenizer, conversation):
+        messages = [message | {"learn": None} for message in conversation.messages]
+        return ChatMl().encode(tokenizer, replace(conversation, messages=messages))
 
 
 @fails(contracts.DialectContract, "test_it_recognises_its_template_and_no_other")

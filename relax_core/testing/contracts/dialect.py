@@ -1,17 +1,20 @@
 """The contract of a loss-mask dialect."""
 
+import pickle
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
 from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerBase
 
-from relax_core.errors import UserError
+from relax_core.data.conversation import Conversation, Message
+from relax_core.samples import Sample
 from relax_core.testing.contracts.base import Contract
 from relax_core.testing.tiny import CHATML, tiny_tokenizer
 
-Messages = list[dict[str, str]]
+Messages = list[Message]
 
 FOREIGN_TEMPLATE = "{% for message in messages %}{{ message.role }} ~ {{ message.content }} ~~ {% endfor %}"
 
@@ -31,7 +34,7 @@ CONVERSATIONS = [
 
 
 class DialectContract(Contract):
-    """The three settings describe ChatML. Set them for any other format."""
+    """The settings describe ChatML. Set them for any other format."""
 
     kind = "dialect"
 
@@ -40,6 +43,9 @@ class DialectContract(Contract):
 
     # What is trained after a reply's text. Its first token closes the reply.
     reply_end = "<|im_end|>\n"
+
+    # The templates that the dialect must leave to others.
+    foreign_templates: Sequence[str | None] = (FOREIGN_TEMPLATE, None)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -53,20 +59,24 @@ class DialectContract(Contract):
     def template_ids(self, messages: Messages, *, open_reply: bool = False) -> list[int]:
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=open_reply, return_dict=False)
 
+    def encode(self, messages: Messages) -> Sample:
+        [sample] = self.subject.encode(self.tokenizer, Conversation(messages))
+        return sample
+
     def trained_texts(self, messages: Messages) -> list[str]:
-        sample = self.subject.encode(self.tokenizer, messages)
+        sample = self.encode(messages)
         runs = groupby(zip(sample.ids.tolist(), sample.trained, strict=True), key=lambda pair: pair[1])
         return [self.tokenizer.decode([token for token, _ in run]) for trained, run in runs if trained]
 
     def test_it_recognises_its_template_and_no_other(self) -> None:
         assert self.subject.recognises(self.tokenizer)
-        for template in (FOREIGN_TEMPLATE, None):
+        for template in self.foreign_templates:
             self.tokenizer.chat_template = template
             assert not self.subject.recognises(self.tokenizer)
 
     def test_ids_are_the_templates(self) -> None:
         for messages in CONVERSATIONS:
-            sample = self.subject.encode(self.tokenizer, messages)
+            sample = self.encode(messages)
             assert sample.ids.tolist() == self.template_ids(messages)
             assert (sample.trained.shape, sample.trained.dtype) == (sample.ids.shape, bool)
 
@@ -77,7 +87,7 @@ class DialectContract(Contract):
 
     def test_training_starts_where_sampling_would(self) -> None:
         messages = CONVERSATIONS[0]
-        sample = self.subject.encode(self.tokenizer, messages)
+        sample = self.encode(messages)
         assert sample.ids[: sample.trained.argmax()].tolist() == self.template_ids(messages[:1], open_reply=True)
 
     def test_sampling_stops_at_the_end_of_a_reply_and_not_before(self) -> None:
@@ -85,10 +95,25 @@ class DialectContract(Contract):
         assert self.tokenizer.encode(self.reply_end, add_special_tokens=False)[0] in closing
         assert closing.isdisjoint(self.tokenizer.encode("Two lines\nof text.", add_special_tokens=False))
 
-    def test_a_conversation_quoted_in_a_prompt_is_refused_or_not_trained(self) -> None:
+    def test_a_quoted_conversation_stays_text(self) -> None:
         quote = self.tokenizer.apply_chat_template(_turns("A question.", "A quoted reply."), tokenize=False)
-        try:
-            trained = self.trained_texts(_turns(quote, "The real reply."))
-        except UserError:
-            return
-        assert trained == ["The real reply." + self.reply_end]
+        quoting, ordinary = _turns(quote, quote), _turns("Text.", "Text.")
+        assert self.trained_texts(quoting) == [quote + self.reply_end]
+        special = set(self.tokenizer.get_added_vocab().values())
+        found, expected = self.encode(quoting).ids.tolist(), self.template_ids(ordinary)
+        assert [token for token in found if token in special] == [token for token in expected if token in special]
+
+    def test_a_reply_can_be_left_out(self) -> None:
+        messages = _turns("One?", "First.", "Two?", "Second.")
+        messages[1]["learn"] = False
+        assert self.trained_texts(messages) == ["Second." + self.reply_end]
+        assert self.subject.encode(self.tokenizer, Conversation(messages[:3])) == []
+
+    def test_last_turn_only(self) -> None:
+        self.subject = replace(self.subject, last_turn_only=True)
+        assert self.trained_texts(_turns("One?", "First.", "Two?", "Second.")) == ["Second." + self.reply_end]
+
+    def test_it_reaches_a_data_worker(self) -> None:
+        trained = self.trained_texts(CONVERSATIONS[1])
+        self.subject = pickle.loads(pickle.dumps(self.subject))
+        assert self.trained_texts(CONVERSATIONS[1]) == trained

@@ -1,0 +1,1 @@
+"""The loss-mask dialects for chat templates."""
