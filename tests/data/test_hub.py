@@ -82,7 +82,7 @@ def hub(tmp_path, monkeypatch):
 def test_only_the_named_files_are_fetched_and_read(tmp_path, path, files):
     table = open_table(path)
     assert [record.columns["file"] for record in table.read(range(len(table)))] == files
-    assert len(list(tmp_path.glob("hub/*/snapshots/**/*.*"))) == len(table.spools)
+    assert len(list(tmp_path.glob("hub/*/snapshots/**/*.*"))) == len(table.index)
 
 
 @pytest.mark.parametrize(

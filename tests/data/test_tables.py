@@ -1,16 +1,21 @@
 import csv
+import gc
 import io
 import json
 import multiprocessing
+import os
 import pickle
+import subprocess
+import sys
 import tracemalloc
 
+import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from relax_core import UserError
-from relax_core.data import text_formats
+from relax_core.data.formats import text as text_format
 from relax_core.data.tables import open_table
 
 TEXTS = ["café, or; tea\t?", 'two\n\nlines, "quoted"', "007", "NA", " ]}, \u2028 ", "long " * 30_000]
@@ -127,6 +132,35 @@ def test_a_table_is_small_when_pickled_and_serves_forked_workers(write, suffix):
         assert pool.map(table.read, batches) == expected
 
 
+def test_a_table_can_be_unpickled_in_an_unrelated_process(write):
+    pickled = pickle.dumps(open_table(write("rows.csv", numbered(0, 9)) + "@[4:]"))
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).read([1])[0].columns)"
+    assert subprocess.check_output([sys.executable, "-c", script], input=pickled) == b"{'n': '5'}\n"
+
+
+def test_a_killed_process_leaves_no_file_behind(write, tmp_path):
+    path = write("rows.parquet", numbered(0, 9))
+    script = f"from relax_core.data.tables import *; table = open_table({path!r}); print(len(table)); input()"
+    environment = os.environ | {"TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
+    command = [sys.executable, "-u", "-c", script]
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline().strip() == b"9"
+        process.kill()
+    assert os.listdir(tmp_path) == ["rows.parquet"]
+
+
+def test_many_files_and_slices_hold_two_descriptors_until_dropped(write, tmp_path):
+    for number in range(20):
+        write(f"{number:02}.parquet", numbered(number, number + 1))
+    gc.collect()
+    before = psutil.Process().num_fds()
+    head, tail = open_table(f"{tmp_path}/*@[:5]"), open_table(f"{tmp_path}/*@[5:]")
+    assert columns(head) + columns(tail) == numbered(0, 20)
+    assert psutil.Process().num_fds() == before + 2
+    del head, tail
+    assert psutil.Process().num_fds() == before
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
 def test_opening_does_not_hold_the_file(write, suffix):
     path = write(f"rows.{suffix}", [{"text": "x" * 2000}] * 2000)
@@ -171,7 +205,7 @@ def test_a_broken_file_is_named_each_time(write, name, text, cause):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
 def test_a_row_over_the_size_limit_is_refused(write, monkeypatch, suffix):
-    monkeypatch.setattr(text_formats, "MAX_ROW_CHARACTERS", 2**20)
+    monkeypatch.setattr(text_format, "MAX_ROW_CHARACTERS", 2**20)
     with pytest.raises(UserError, match=r"row \d is over the limit of 1 MiB"):
         open_table(write(f"rows.{suffix}", [{"a": "x"}, {"a": "x" * 2**20}]))
 
