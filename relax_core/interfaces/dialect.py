@@ -65,7 +65,7 @@ def prints_reply(tokenizer: PreTrainedTokenizerBase, header: str, closing: str) 
     """Whether the chat template puts `header` before a reply, and `closing` right after it."""
     if not tokenizer.chat_template:
         return False
-    text = ChatTemplate.of(tokenizer).probe([ASKING, ANSWERING])
+    text = ChatTemplate.of(tokenizer).probe([ASKING, ANSWERING, ASKING, ANSWERING])
     return header in text.partition(QUESTION)[2] and ANSWER + closing in text
 
 

@@ -9,7 +9,6 @@ from relax_core.interfaces.dialect import ChatTemplate, LossMaskDialect, Renderi
 
 OPENING, CLOSING = "<|im_start|>", "<|im_end|>"
 HEADER = f"{OPENING}assistant\n"
-REPLY = re.compile(f"(?s){re.escape(HEADER)}(.*?{re.escape(CLOSING)}\n?)")
 
 
 class ChatMl(LossMaskDialect):
@@ -25,4 +24,7 @@ class ChatMl(LossMaskDialect):
         return OPENING, CLOSING
 
     def find_replies(self, chat: Rendering) -> list[list[Span]]:
-        return [[match.span(1)] for match in REPLY.finditer(chat.text)]
+        # Some templates close the last reply with EOS instead.
+        eos = re.escape(chat.template.tokenizer.eos_token or CLOSING)
+        pattern = rf"(?s){re.escape(HEADER)}(.*?(?:{re.escape(CLOSING)}\n?|{eos}\Z))"
+        return [[match.span(1)] for match in re.finditer(pattern, chat.text)]

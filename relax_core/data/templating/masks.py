@@ -11,7 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from relax_core.data.conversation import Conversation, Message
-from relax_core.data.templating.probes import ANSWER, ANSWERING, ASKING, shared_start
+from relax_core.data.templating.probes import ANSWERING, ASKING, QUESTION, shared_start
 from relax_core.data.templating.template import ChatTemplate, Rendering
 from relax_core.data.templating.tokens import Span, tokenise
 from relax_core.errors import UserError
@@ -36,7 +36,10 @@ def encode_chat(
         # Until the next user message, later replies were written with the lost reasoning still in view.
         intact_from = min(_next_user(messages, lost[-1]), end - 1) if lost else 0
         if waiting[-1] == end - 1 and end - 1 in lost:
-            raise UserError(f"The chat template leaves out the reasoning of message {end}, even as the last one.")
+            raise UserError(
+                f"The chat template leaves out the reasoning of message {end}, even as the last one. "
+                "It may need enable_thinking."
+            )
         split = bisect_left(waiting, intact_from)
         waiting, ready = waiting[:split], waiting[split:]
         if ready:
@@ -59,11 +62,11 @@ def trained_replies(dialect: "LossMaskDialect", messages: list[Message]) -> list
 
 
 def trim(dialect: "LossMaskDialect", text: str, reply: list[Span], opening: str = "") -> list[Span]:
-    """Without the `opening` that a sampler is given, and without an empty think block if that is to be ignored."""
+    """Without what it has of the `opening` that a sampler is given, or an empty think block that is to be ignored."""
     if not reply:
         return []
     (start, end), *rest = reply
-    given = start + len(opening) if text.startswith(opening, start, end) else start
+    given = start + len(shared_start(opening, text[start : min(start + len(opening), end)])) if opening else start
     if dialect.ignore_empty_think:
         matches = [_EMPTY_THINK.match(text, position, end) for position in (start, given)]
         given = max([given, *(match.end() for match in matches if match)])
@@ -105,9 +108,7 @@ def _opening(dialect: "LossMaskDialect", chat: Rendering) -> str:
         prompt = template.render(Conversation([ASKING], template_kwargs=options), open_reply=True).text
         whole = template.render(Conversation([ASKING, ANSWERING], template_kwargs=options))
         start = min((start for start, _ in _replies(dialect, whole)[1]), default=len(whole.text))
-        # Measured back from the reply, since some templates print the last question differently.
-        lead = whole.text[whole.text.rfind(ASKING["content"]) : whole.text.rfind(ANSWER)]
-        shared = shared_start(prompt[prompt.rfind(ASKING["content"]) :], lead)
-        opening = whole.text[start : whole.text.rfind(ANSWER) - len(lead) + len(shared)]
-        template.openings[key] = opening
+        # Measured from the question, since what comes before it may depend on whether it has a reply.
+        lead, given = whole.text[:start].rpartition(QUESTION)[2], prompt.rpartition(QUESTION)[2]
+        template.openings[key] = given[len(lead) :] if given.startswith(lead) else ""
     return template.openings[key]

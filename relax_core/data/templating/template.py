@@ -5,21 +5,17 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from relax_core.data.conversation import MEDIA_KINDS, Conversation, Message
-from relax_core.data.templating import fallbacks, probes
+from relax_core.data.templating import fallbacks, marks, probes
 from relax_core.data.templating.probes import ANSWER, ANSWERING, ASKING, CALLING, QUESTION, THOUGHT, Outline, say
 from relax_core.data.templating.tokens import QUOTE, Quoter, Span
 from relax_core.errors import UserError, describe
 
-# These pass through the template and are then taken out. The first two stand for its generation tags. The third
-# encloses a reply's number within its reasoning, to show whether that was printed.
-_BEGIN, _END, _TRACER = "\ufdd1", "\ufdd2", "\ufdd3"
-_MARKS = re.compile(f"({_BEGIN}|{_END}|{_TRACER}[0-9]*{_TRACER})")
-_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _WRITTEN_BY_THE_MODEL = re.compile("think|tool_call|channel", re.IGNORECASE)
 
 
@@ -51,8 +47,8 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, source: str) -> None:
         self.tokenizer = tokenizer
-        self._source, tags = _GENERATION_TAG.subn(_with_mark, source)
-        self.marks_generation = tags > 0
+        self._source = marks.mark_generation(source)
+        self.marks_generation = self._source != source
         self.openings: dict[str, str] = {}  # What the generation prompt writes of a reply, for each dialect.
         self._check_outlines = lru_cache(maxsize=4096)(self._check_outlines)  # type: ignore[method-assign]
         self._check_media = cache(self._check_media)  # type: ignore[method-assign]
@@ -77,7 +73,7 @@ class ChatTemplate:
             message = self._plain_data(given)
             if message["role"] == "assistant":
                 message = quote_reply(message)
-                if _trace_reasoning(message, index):
+                if marks.trace_reasoning(message, index):
                     reasoners.add(index)
             else:
                 message = quote_prompt(message)
@@ -86,7 +82,7 @@ class ChatTemplate:
         marked = self._apply(*self._fit(messages, tools), open_reply, options)
         if "\\ufdd0" in marked and QUOTE in json.dumps([messages, tools], ensure_ascii=False, default=str):
             marked = marked.replace("\\ufdd0", QUOTE)  # The template printed a quoted value with escapes.
-        text, generated, printed = _read_marks(marked)
+        text, generated, printed = marks.read_marks(marked)
         return Rendering(self, conversation, text, generated, sorted(reasoners - printed))
 
     def probe(self, messages: list[Message], *, open_reply: bool = False) -> str:
@@ -119,12 +115,13 @@ class ChatTemplate:
         """Rewrite as text what the template has no form for."""
         fitted = []
         for message in messages:
-            if message.get("reasoning_content") and not self._prints_reasoning:
-                message = fallbacks.with_reasoning_as_text(message)
+            if reasoning := message.get("reasoning_content"):
+                key = self._reasoning_key
+                message = message | {key: reasoning} if key else fallbacks.with_reasoning_as_text(message)
             fitted.append(self._fit_calls(message) if message.get("tool_calls") else message)
         last = fitted[-1]["content"]
         if isinstance(last, str) and "</think>" in last and self._strips_all_reasoning:
-            fitted[-1] = fitted[-1] | {"content": last.replace("</think>", f"</{_TRACER * 2}think>")}
+            fitted[-1] = fitted[-1] | {"content": marks.hide_think_tags(last)}
         if any(message["role"] == "tool" for message in fitted) and not self._prints_results:
             fitted = fallbacks.with_results_as_user_turns(fitted)
         if tools and not self._prints_tools:
@@ -177,15 +174,18 @@ class ChatTemplate:
         return self._prints(probes.RESULT, [ASKING, self._fit_calls(CALLING), probes.RETURNING], [probes.tool()])
 
     @cached_property
-    def _prints_reasoning(self) -> bool:
-        replies = [reply | {"reasoning_content": THOUGHT} for reply in (ANSWERING, CALLING)]
-        return any(self._prints(THOUGHT, [ASKING, reply], enable_thinking=True) for reply in replies)
+    def _reasoning_key(self) -> str | None:
+        """The field of a message that the template reads reasoning from."""
+        for key, reply in product(("reasoning_content", "reasoning", "thinking"), (ANSWERING, CALLING)):
+            if self._prints(THOUGHT, [ASKING, reply | {key: THOUGHT}], enable_thinking=True):
+                return key
+        return None
 
     @cached_property
     def _strips_all_reasoning(self) -> bool:
         """Some templates are written for sampling alone, and cut even the last reply at </think>."""
         reply = say("assistant", f"<think>\n{THOUGHT}\n</think>\n\n{ANSWER}")
-        return not self._prints_reasoning and not self._prints(THOUGHT, [ASKING, reply])
+        return not self._reasoning_key and not self._prints(THOUGHT, [ASKING, reply])
 
     def _check_outlines(self, outlines: tuple[Outline, ...], has_tools: bool, open_reply: bool, options: str) -> None:
         messages, meanings = probes.stand_in(outlines)
@@ -220,41 +220,3 @@ class ChatTemplate:
 
 
 _template = lru_cache(maxsize=16)(ChatTemplate)
-
-
-def _with_mark(tag: re.Match[str]) -> str:
-    """The same scope and whitespace control as the tag's, with a mark printed."""
-    left, end, right = tag.groups()
-    if end:
-        return f"{{%{left} if true %}}{_END}{{% endif %}}{{% endwith {right}%}}"
-    return f"{{%{left} with %}}{{% if true %}}{_BEGIN}{{% endif {right}%}}"
-
-
-def _trace_reasoning(reply: Message, index: int) -> bool:
-    """Put a tracer into the reply's reasoning, if it has any."""
-    if reply.get("reasoning_content", "").strip():
-        key, reasoning = "reasoning_content", reply["reasoning_content"]
-    elif isinstance(reply["content"], str) and "</think>" in reply["content"]:
-        key, reasoning = "content", reply["content"].partition("</think>")[0]
-    else:
-        return False
-    if reasoning.strip() in ("", "<think>"):
-        return False
-    end = len(reasoning.rstrip())
-    reply[key] = f"{reply[key][:end]}{_TRACER}{index}{_TRACER}{reply[key][end:]}"
-    return True
-
-
-def _read_marks(marked: str) -> tuple[str, list[Span], set[int]]:
-    """The text without its marks, its generation blocks, and the numbers in its tracers."""
-    pieces = _MARKS.split(marked)
-    blocks, traced, position, begin = [], set(), 0, 0
-    for text, mark in zip(pieces[::2], pieces[1::2], strict=False):
-        position += len(text)
-        if mark == _BEGIN:
-            begin = position
-        elif mark == _END:
-            blocks.append((begin, position))
-        elif number := mark.strip(_TRACER):
-            traced.add(int(number))
-    return "".join(pieces[::2]), blocks, traced

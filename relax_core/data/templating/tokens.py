@@ -44,7 +44,12 @@ def tokenise(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], 
     if not tokenizer.is_fast:
         raise UserError("The model's tokenizer does not report where tokens lie. It needs a tokenizer.json.")
     if QUOTE not in text:
-        [encoding] = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False).encodings
+        # Calling the tokenizer itself costs a fifth more. It too resets what an earlier call left switched on.
+        backend = tokenizer.backend_tokenizer
+        if backend.truncation or backend.padding:
+            backend.no_truncation()
+            backend.no_padding()
+        encoding = backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
     encoding = _quote_reader(tokenizer).encode(text, add_special_tokens=False)
     added = tokenizer.added_tokens_decoder
