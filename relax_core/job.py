@@ -10,7 +10,7 @@ import torch
 from relax_core.config import Config
 from relax_core.config_parser import parse_options
 from relax_core.errors import UserError
-from relax_core.interfaces.bridge import ModelBridge, ModelInfo, read_model_config
+from relax_core.interfaces.bridge import LanguageModel, MediaSettings, ModelBridge, ModelInfo, read_model_config
 from relax_core.interfaces.dialect import LossMaskDialect
 from relax_core.ranks import Ranks
 from relax_core.registry import Registry
@@ -65,7 +65,13 @@ class Job:
 
     @cached_property
     def model(self) -> ModelInfo:
-        return self.bridge.inspect(self.config.model.path)
+        info, data = self.bridge.inspect(self.config.model.path), self.config.data
+        settings = MediaSettings(data.min_pixels, data.max_pixels, self.dtype)
+        return dataclasses.replace(info, media=info.media.configured(settings)) if info.media else info
+
+    def load_model(self) -> LanguageModel:
+        """A new copy, which has towers only if the data has media."""
+        return (self.bridge.load_with_media if self.uses_media else self.bridge.load)(self.config.model.path)
 
     @cached_property
     def dialect(self) -> LossMaskDialect | None:

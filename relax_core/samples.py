@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from relax_core.media import Attached, keyed
+
 Ids = NDArray[np.int32]
 
 
@@ -21,6 +23,7 @@ class Sample:
     ids: Ids
     trained: NDArray[np.bool_]
     signals: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    media: Attached = ()
 
     @property
     def steps(self) -> int:
@@ -28,8 +31,8 @@ class Sample:
 
     @property
     def inputs(self) -> Ids:
-        """The tokens that the model must read to predict every trained one."""
-        return self.ids[: np.flatnonzero(self.trained).max(initial=0)]
+        """The tokens that the model must read to predict every trained one. The slots of media are negative."""
+        return keyed(self.ids[: np.flatnonzero(self.trained).max(initial=0)], self.media)
 
 
 @dataclass

@@ -87,7 +87,7 @@ def test_temperature_zero_takes_the_likeliest_token(tiny):
 def test_draws_follow_the_distribution(top_p):
     draws, probabilities = 40_000, torch.tensor([0.3, 0.02, 0.08, 0.0, 0.25, 0.04, 0.15, 0.01, 0.03, 0.12, 0.0])
     zeros, ones = torch.zeros(draws, dtype=torch.long), torch.ones(draws)
-    rows = Rows(zeros, torch.arange(draws) % 200, torch.arange(draws) // 200, ones, ones * top_p)
+    rows = Rows(zeros, torch.arange(draws) % 200, torch.arange(draws) // 200, zeros, ones, ones * top_p)
     tokens, logprobs = Sampler(11, torch.device("cpu"))(probabilities.log().expand(draws, -1), rows, nucleus=top_p < 1)
     expected = probabilities * (probabilities > 0.1) / 0.82 if top_p < 1 else probabilities
     counts = tokens.bincount(minlength=11)

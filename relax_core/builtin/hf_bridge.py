@@ -1,7 +1,8 @@
-"""The bridge for any causal LM that transformers loads."""
+"""The bridge for any causal LM that transformers loads, with or without towers for images and audio."""
 
 import logging
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,22 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
+    ProcessorMixin,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 from transformers.utils.logging import disable_progress_bar, get_verbosity, set_verbosity, set_verbosity_error
 
-from relax_core import UserError
+from relax_core import UserError, option
 from relax_core.builtin.hf_model import HfClassifier, HfModel
+from relax_core.builtin.hf_multimodal import HfMultimodal
+from relax_core.builtin.hf_processor import HfProcessor
 from relax_core.errors import describe
-from relax_core.interfaces.bridge import Classes, LanguageModel, ModelBridge, ModelInfo
+from relax_core.interfaces.bridge import Classes, LanguageModel, ModelBridge, ModelInfo, read_model_config
 from relax_core.modeling.attention import TiledAttention
 from relax_core.modeling.forest import Forest
 
@@ -35,6 +41,8 @@ PROBE = np.array([[5, 9, 7, 12, 6, 11], [5, 9, 7, 8, 13, 10], [14, 6, 10, 9, 5, 
 
 @dataclass
 class HfBridge(ModelBridge):
+    train_towers: bool = option(False, "Train the image and audio encoders too, if the data has media.")
+
     def __post_init__(self) -> None:
         self._abilities: dict[tuple[type, str], dict[str, bool]] = {}
 
@@ -44,7 +52,8 @@ class HfBridge(ModelBridge):
             tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         except Exception as error:
             raise UserError(f"model.path: transformers cannot open {path}. {describe(error)}") from error
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        multimodal = _is_multimodal(path)
+        if not (multimodal or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING) or config.is_encoder_decoder:
             raise UserError(f"model.path: {path} is a {config.model_type} model, which is not a causal LM.")
         if getattr(config, "quantization_config", None):
             raise UserError(f"model.path: {path} is quantised. Train from the unquantised checkpoint.")
@@ -52,6 +61,11 @@ class HfBridge(ModelBridge):
             raise UserError(f"model.path: {path} holds no model.safetensors. Pickled weights are not loaded.")
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise UserError(f"model.path: {path} holds no tokenizer.")
+        if multimodal:
+            # The processor's template is the one that knows media, and often the only one.
+            with suppress(OSError):
+                template = ProcessorMixin.get_processor_dict(path)[0].get("chat_template")
+                tokenizer.chat_template = template or tokenizer.chat_template
         text = config.get_text_config()
         try:
             generation = GenerationConfig.from_pretrained(path)
@@ -64,11 +78,21 @@ class HfBridge(ModelBridge):
             eos_ids=frozenset(end for end in (*ends, tokenizer.eos_token_id) if end is not None),
             context_length=getattr(text, "max_position_embeddings", None),
             vocab_size=min(text.vocab_size, max(tokenizer.get_vocab().values()) + 1),
+            media=HfProcessor(path) if multimodal else None,
         )
 
     def load(self, path: str) -> LanguageModel:
-        network, _ = _load(AutoModelForCausalLM, path)
-        return self._wrapped(HfModel, network, path)
+        model = self._whole(path)
+        if isinstance(model, HfMultimodal):
+            model.drop_towers()
+        return model
+
+    def load_with_media(self, path: str) -> LanguageModel:
+        model = self._whole(path)
+        if not isinstance(model, HfMultimodal):
+            raise UserError(f"model.path: the data has media, but the bridge hf can run {path} only on text.")
+        model.keep_towers(trained=self.train_towers)
+        return model
 
     def load_classifier(self, path: str, classes: Classes) -> LanguageModel:
         names = dict(enumerate(classes.names))
@@ -84,10 +108,25 @@ class HfBridge(ModelBridge):
             nn.init.zeros_(network.score.weight)
         return model
 
+    def _whole(self, path: str) -> LanguageModel:
+        multimodal = _is_multimodal(path)
+        network, _ = _load(AutoModelForMultimodalLM if multimodal else AutoModelForCausalLM, path)
+        splits = (
+            multimodal and HfMultimodal.suits(network) and self._tried(HfMultimodal, network, path)["separate_head"]
+        )
+        return self._wrapped(HfMultimodal if splits else HfModel, network, path)
+
     def _wrapped(self, wrapper: type[HfModel], network: PreTrainedModel, path: str) -> LanguageModel:
+        return wrapper(network, **self._tried(wrapper, network, path)).eval()
+
+    def _tried(self, wrapper: type[HfModel], network: PreTrainedModel, path: str) -> dict[str, bool]:
         if (wrapper, path) not in self._abilities:
             self._abilities[wrapper, path] = _abilities(wrapper, network)
-        return wrapper(network, **self._abilities[wrapper, path]).eval()
+        return self._abilities[wrapper, path]
+
+
+def _is_multimodal(path: str) -> bool:
+    return read_model_config(path).get("model_type") in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 
 def _load(loader: Any, path: str, *, may_lack: str = "", **settings: Any) -> tuple[PreTrainedModel, bool]:
@@ -114,7 +153,8 @@ def _abilities(wrapper: type[HfModel], network: PreTrainedModel) -> dict[str, bo
     """Try each fast path against the model's own forward pass, since no flag says whether it applies."""
     ids = torch.from_numpy(PROBE).long()
     expected = wrapper.stock_output(network, ids)
-    stock_attention = network.config._attn_implementation
+    body = wrapper.body(network)
+    stock_attention = body.config._attn_implementation
     try:
         model = wrapper(network, packs=False, separate_head=True)
         _require_close(model.output(model.unpacked_hidden(ids)), expected)
@@ -125,8 +165,9 @@ def _abilities(wrapper: type[HfModel], network: PreTrainedModel) -> dict[str, bo
         _require_close(_packed_logits(wrapper, network, separate_head), expected)
     except Exception as error:
         log.warning("This model runs on the slower, unpacked path: %s.", error)
-        network.set_attn_implementation(stock_attention)
         return {"packs": False, "separate_head": separate_head}
+    finally:
+        body.set_attn_implementation(stock_attention)
     return {"packs": True, "separate_head": separate_head}
 
 
@@ -137,7 +178,7 @@ def _packed_logits(wrapper: type[HfModel], network: PreTrainedModel, separate_he
         raise NotImplementedError(f"it has {' and '.join(sorted(others))} layers")
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
         raise NotImplementedError("its rotary embedding depends on the longest sequence in a batch")
-    if not network._can_set_attn_implementation():
+    if not wrapper.body(network)._can_set_attn_implementation():
         raise NotImplementedError("its attention cannot be swapped")
 
     forest = Forest.of(list(PROBE))

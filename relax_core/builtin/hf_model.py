@@ -45,7 +45,11 @@ class HfModel(LanguageModel):
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._takes = inspect.signature(network.forward).parameters.keys()
         if packs:
-            network.set_attn_implementation(SWAPPED)
+            self.body(network).set_attn_implementation(SWAPPED)
+
+    @staticmethod
+    def body(network: PreTrainedModel) -> PreTrainedModel:
+        return network.base_model
 
     def _head(self) -> Any:
         return self.network.get_output_embeddings()
@@ -70,7 +74,7 @@ class HfModel(LanguageModel):
 
     def _trunk(self, **inputs: Any) -> Tensor:
         if self.separate_head:
-            return self.network.base_model(**inputs, use_cache=False).last_hidden_state
+            return self.body(self.network)(**inputs, use_cache=False).last_hidden_state
         return self.network(**inputs, use_cache=False).logits
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from huggingface_hub.errors import GatedRepoError
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from relax_core.errors import UserError
-from relax_core.samples import Sample
+from relax_core.media import MediaInputs
+from relax_core.samples import Ids, Sample
 
 
 class Attention(Protocol):
@@ -36,6 +38,9 @@ class LanguageModel(nn.Module, ABC):
 
     # False if tokens interact other than through the given `Attention`, as in recurrent layers.
     packs: bool = True
+
+    # True if media take fewer positions than tokens, so that a later token's position is not its index.
+    has_mrope: bool = False
 
     # The name in `network` of a classifier's head, which is trained whole even with LoRA.
     class_head: str | None = None
@@ -64,9 +69,36 @@ class LanguageModel(nn.Module, ABC):
         """For a model that does not pack: next-token logits for each row of `ids`, and the next call's state."""
         raise NotImplementedError
 
+    def hidden_with_media(self, ids: Tensor, media: MediaInputs, attention: Attention | None) -> Tensor:
+        """`hidden` for a batch that has media; with no `attention`, `unpacked_hidden`."""
+        raise UserError("The data has media, which this model does not read in this task.")
+
+    def unpacked_first(self, ids: Tensor, media: MediaInputs) -> tuple[Tensor, Any]:
+        """The first call of `unpacked_next`, for prompts that have media."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class MediaSettings:
+    """Limits on an image or a frame, where None keeps the model's own, and the precision of the features."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise UserError("data.min_pixels is more than data.max_pixels.")
+
 
 class MediaProcessor(Protocol):
-    """Turns media into what a model reads. It can be pickled, and uses no device."""
+    """Turns media into what a model reads. It can be pickled, and uses no device. Its errors name no row."""
+
+    def configured(self, settings: MediaSettings) -> "MediaProcessor":
+        """A copy that follows `settings`."""
+
+    def length(self, ids: Ids, parts: Sequence[dict[str, Any]]) -> int:
+        """How many tokens `expand` would give, at a small share of its cost."""
 
     def expand(self, sample: Sample, parts: Sequence[dict[str, Any]]) -> Sample:
         """Replace the n-th placeholder with the untrained tokens of the n-th part, and attach the part's features.
@@ -106,6 +138,10 @@ class ModelBridge(ABC):
     @abstractmethod
     def load(self, path: str) -> LanguageModel:
         """A new copy of the model: on the CPU, in the checkpoint's precision, with dropout off."""
+
+    def load_with_media(self, path: str) -> LanguageModel:
+        """The same, with the towers that `load` leaves out. Needed if `inspect` gives a media processor."""
+        raise UserError(f"The bridge of {path} reads only text, but the data has media.")
 
     def load_classifier(self, path: str, classes: Classes) -> LanguageModel:
         """The same, with `logits` over the classes. A head that the checkpoint lacks starts at zero."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from relax_core.job import Job
+    from relax_core.media import Attached
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Request:
     temperature: float = 1.0
     top_p: float = 1.0
     stop_ids: frozenset[int] = frozenset()
+    media: Attached = ()  # already expanded in the prompt, which ends with text
 
 
 @dataclass(frozen=True)

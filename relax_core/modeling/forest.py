@@ -27,7 +27,10 @@ class Forest:
 
     @classmethod
     def of(cls, sequences: Sequence[Ids], multiple: int = 1) -> "Forest":
-        """Padding, up to a multiple of `multiple` tokens, is made of one-token trees."""
+        """Padding, up to a multiple of `multiple` tokens, is made of one-token trees.
+
+        Negative ids, the keys in the slots of media, tell sequences apart and then become 0.
+        """
         capacity = sum(map(len, sequences)) + multiple
         ids, positions = np.zeros(capacity, np.int32), np.zeros(capacity, np.int32)
         ends = np.arange(1, capacity + 1, dtype=np.int32)
@@ -44,7 +47,7 @@ class Forest:
             ends[path] = size
             previous = sequence
         length = max(-(-size // multiple), 1) * multiple
-        return cls(ids[:length], positions[:length], ends[:length], paths, size)
+        return cls(ids[:length].clip(0), positions[:length], ends[:length], paths, size)
 
 
 def filler(tokens: int) -> list[Ids]:

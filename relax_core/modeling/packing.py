@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from relax_core.interfaces.bridge import Attention
+from relax_core.media import MediaInputs
 from relax_core.modeling.attention import attention_over, forest_of
+from relax_core.modeling.media_layout import MediaLayout
 from relax_core.samples import Batch, Ids, Sample, common_prefix, step_mask, upload
 
 
@@ -24,6 +26,7 @@ class Inputs:
     targets: Tensor  # the token that follows each
     layout: Tensor  # [samples, steps]: which of those rows each trained token is
     batch: Batch
+    media: MediaInputs | None
 
 
 class MicroBatch:
@@ -38,8 +41,9 @@ class MicroBatch:
         else:
             present = step_mask([len(ids) for ids in inputs])
             self._ids, self._positions = np.zeros(present.shape, np.int32), np.indices(present.shape)[1]
-            self._ids[present] = np.concatenate(inputs)
+            self._ids[present] = np.concatenate(inputs).clip(0)
             paths = [row * len(present[0]) + np.arange(len(ids)) for row, ids in enumerate(inputs)]
+        self._media = MediaLayout.of([sample.media for sample in samples], paths, self._positions)
 
         rows = np.concatenate([path[s.trained[1 : len(path) + 1]] for s, path in zip(samples, paths, strict=True)])
         targets = np.concatenate([sample.ids[sample.trained] for sample in samples])
@@ -62,7 +66,8 @@ class MicroBatch:
             arrays = (self._ids, self._positions, self._pairs >> 32, self._pairs & 0xFFFFFFFF, self._layout)
             ids, positions, rows, targets, layout = (upload(array.astype(np.int64), device) for array in arrays)
             attention = attention_over(self._forest, device) if self._forest else None
-            self._staged = Inputs(ids, positions, attention, rows, targets, layout, Batch.of(self.samples, device))
+            batch, media = Batch.of(self.samples, device), self._media.staged(device) if self._media else None
+            self._staged = Inputs(ids, positions, attention, rows, targets, layout, batch, media)
         return self._staged
 
 

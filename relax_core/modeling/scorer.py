@@ -17,7 +17,9 @@ class Scorer(nn.Module):
     def forward(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         """The head's outputs at each sample's trained tokens, as [samples, steps, ...]. Padding repeats real values."""
         inputs = micro_batch.staged()
-        if inputs.attention:
+        if inputs.media:
+            hidden = self.model.hidden_with_media(inputs.ids, inputs.media, inputs.attention).flatten(0, -2)
+        elif inputs.attention:
             hidden = self.model.hidden(inputs.ids, inputs.positions, inputs.attention)
         else:
             hidden = self.model.unpacked_hidden(inputs.ids).flatten(0, 1)

@@ -27,7 +27,7 @@ class Embedded(EngineFactory):
     cache_tokens: int | None = option(None, "The KV cache grows to this size. Default: by free memory.", at_least=1)
 
     def start(self, job: Job, max_length: int) -> Engine:
-        model = job.bridge.load(job.config.model.path).requires_grad_(False)
+        model = job.load_model().requires_grad_(False)
         place(model, job.device, job.dtype)
         if not job.on_gpu:
             speed_up_linear_layers(model)

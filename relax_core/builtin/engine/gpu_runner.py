@@ -37,7 +37,7 @@ class GpuRunner(Runner):
         self._buckets = [size for size in (4, 8, 16, 24, 32, 48, 64, 96) if size < max_batch]
         self._buckets += [*range(128, max_batch, 32), max(max_batch, 2)]
         size, zeros = self._buckets[-1], partial(torch.zeros, device=self.device)
-        self._rows = Rows(*(zeros(size, dtype=dtype) for dtype in [torch.long] * 3 + [torch.float32] * 2))
+        self._rows = Rows(*(zeros(size, dtype=dtype) for dtype in [torch.long] * 4 + [torch.float32] * 2))
         self._table = zeros((size, max_length), dtype=torch.int32)
         self._step = zeros(1, dtype=torch.long)
         self._tokens, self._logprobs = zeros((self.burst, size), dtype=torch.long), zeros((self.burst, size))

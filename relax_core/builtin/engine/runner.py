@@ -10,6 +10,7 @@ from relax_core.builtin.engine.sequence import Sequence
 from relax_core.interfaces.bridge import Attention, LanguageModel
 from relax_core.modeling.attention import Tile
 from relax_core.modeling.forest import Forest
+from relax_core.modeling.media_layout import MediaLayout
 from relax_core.samples import Ids, upload
 
 # Neighbours in the batch are mostly one group, whose prompt a tile reads once.
@@ -24,10 +25,13 @@ class Runner:
         self.model, self.cache, self.device = model, cache, cache.device
         self.sampler = Sampler(vocab_size, cache.device)
 
-    def prefill(self, forest: Forest, attention: Attention, cells: Ids) -> None:
+    def prefill(self, forest: Forest, attention: Attention, cells: Ids, media: MediaLayout | None = None) -> None:
         """Write the keys and values of the forest's tokens to `cells`."""
         ids, positions, at = (upload(x.astype(np.int64), self.device) for x in (forest.ids, forest.positions, cells))
-        self.model.hidden(ids, positions, self.storing(attention, at))
+        if media:
+            self.model.hidden_with_media(ids, media.staged(self.device), self.storing(attention, at))
+        else:
+            self.model.hidden(ids, positions, self.storing(attention, at))
 
     def storing(self, attention: Attention, cells: Tensor) -> Attention:
         def attend(
@@ -47,7 +51,8 @@ class Runner:
         return tokens[:, None].tolist(), logprobs[:, None].tolist()
 
     def next_tokens(self, rows: Rows, attention: Attention, *, nucleus: bool) -> tuple[Tensor, Tensor]:
-        hidden = self.model.hidden(rows.tokens, rows.positions, attention)
+        positions = rows.positions + rows.shifts if self.model.has_mrope else rows.positions
+        hidden = self.model.hidden(rows.tokens, positions, attention)
         return self.sampler(self.model.logits(hidden), rows, nucleus=nucleus)
 
     def weights_moved(self) -> None:

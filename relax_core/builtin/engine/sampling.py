@@ -23,12 +23,13 @@ class Rows(NamedTuple):
     tokens: Tensor
     positions: Tensor
     seeds: Tensor
+    shifts: Tensor  # what M-RoPE adds to the position
     temperatures: Tensor
     top_ps: Tensor
 
     @classmethod
     def of(cls, sequences: list[Sequence], device: torch.device) -> "Rows":
-        integers = torch.tensor([(int(s.ids[s.length - 1]), s.length - 1, s.request.seed) for s in sequences])
+        integers = torch.tensor([(int(s.ids[s.length - 1]), s.length - 1, s.request.seed, s.shift) for s in sequences])
         floats = torch.tensor([(s.request.temperature, s.request.top_p) for s in sequences], dtype=torch.float32)
         return cls(*integers.T.contiguous().to(device), *floats.T.contiguous().to(device))
 

@@ -9,6 +9,7 @@ from relax_core.builtin.engine.cache import SCRATCH_CELL, KvCache
 from relax_core.builtin.engine.runner import Runner
 from relax_core.builtin.engine.sequence import Sequence
 from relax_core.modeling.attention import pack
+from relax_core.modeling.media_layout import MediaLayout
 from relax_core.samples import common_prefix
 
 
@@ -66,7 +67,8 @@ class PagedScheduler:
         for sequence, path in zip(sequences, forest.paths, strict=True):
             sequence.cells[: len(path)] = cells[path]
             self._cache.hold(cells[path])
-        self._runner.prefill(forest, attention, cells)
+        media = MediaLayout.of([sequence.request.media for sequence in sequences], forest.paths, forest.positions)
+        self._runner.prefill(forest, attention, cells, media)
         self._running += sequences
 
     def _reserve_steps(self) -> int:

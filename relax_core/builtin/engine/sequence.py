@@ -5,12 +5,16 @@ from concurrent.futures import Future
 import numpy as np
 
 from relax_core.interfaces.engine import Completion, Request
+from relax_core.media import keyed, position_shift
 from relax_core.samples import Ids
 
 
 class Sequence:
     def __init__(self, request: Request) -> None:
+        if any(start + media.slots[-1] >= len(request.prompt) - 1 for start, media in request.media):
+            raise ValueError("A prompt must have a token after its media.")
         self.request = request
+        self.shift = position_shift(request.media)
         self.future: Future[Completion] = Future()
         self.length = len(request.prompt)
         self.ids = np.concatenate([request.prompt, np.zeros(request.max_tokens, np.int32)])
@@ -22,7 +26,8 @@ class Sequence:
 
     @property
     def cached_ids(self) -> Ids:
-        return self.ids[: self.length - 1]
+        """The slots of media are negative."""
+        return keyed(self.ids[: self.length - 1], self.request.media)
 
     @property
     def room(self) -> int:

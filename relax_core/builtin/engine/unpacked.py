@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from relax_core.builtin.engine.sampling import Rows, Sampler, needs_nucleus
 from relax_core.builtin.engine.sequence import Sequence
 from relax_core.interfaces.bridge import LanguageModel
+from relax_core.modeling.media_layout import MediaLayout
 
 
 class UnpackedScheduler:
@@ -31,8 +33,7 @@ class UnpackedScheduler:
             self._waiting = [sequence for sequence in self._waiting if sequence not in self._batch]
         # Finished rows stay in the batch, as padding, since a model's state cannot be cut apart in general.
         length = max(sequence.length for sequence in self._batch)
-        ids = torch.from_numpy(np.stack([sequence.ids[:length] for sequence in self._batch]))
-        logits, self._state = self._model.unpacked_next(ids.to(self._device, torch.long), self._state)
+        logits, self._state = self._next(np.stack([sequence.ids[:length] for sequence in self._batch]))
         drawn = self._sampler(logits, Rows.of(self._batch, self._device), nucleus=needs_nucleus(self._batch))
         live = [row for row in zip(self._batch, *(x.tolist() for x in drawn), strict=True) if not row[0].finished]
         for sequence, token, logprob in live:
@@ -40,3 +41,11 @@ class UnpackedScheduler:
         if all(sequence.finished for sequence in self._batch):
             self._batch, self._state = [], None
         return [sequence for sequence, _, _ in live if sequence.finished]
+
+    def _next(self, ids: np.ndarray) -> tuple[Tensor, Any]:
+        tokens = torch.from_numpy(ids).to(self._device, torch.long)
+        if self._state is None:
+            paths, positions = list(np.arange(ids.size).reshape(ids.shape)), np.indices(ids.shape)[1]
+            if media := MediaLayout.of([sequence.request.media for sequence in self._batch], paths, positions):
+                return self._model.unpacked_first(tokens, media.staged(self._device))
+        return self._model.unpacked_next(tokens, self._state)
