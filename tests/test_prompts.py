@@ -71,7 +71,7 @@ def test_a_file_as_editors_save_it_gives_the_same_rows(read, text):
         ('{"prompt": " ", "label": 1}', "the prompt is empty"),
         ('{"prompt": 5, "label": 1}', "text or a list of messages"),
         ('{"prompt": "a", "label": NaN}', "null or NaN"),
-        ('{"prompt": [{"role": "User", "content": "a"}]}', "'User'. Did you mean user"),
+        ('{"prompt": [{"role": "usr", "content": "a"}]}', "'usr'. Did you mean user"),
         ('{"prompt": [{"speaker": "human", "text": "a"}]}', "role and content"),
     ],
 )

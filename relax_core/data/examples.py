@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from relax_core.config import DataConfig
 from relax_core.data.attachments import attach_media
 from relax_core.data.conversation import Conversation, Message
-from relax_core.data.messages import as_messages, read_messages, read_tools, with_system
+from relax_core.data.messages import messages_in, read_messages, read_tools, with_system
 from relax_core.data.record import Record, is_blank
 from relax_core.data.turns import CHAT_KEYS, PROMPT_KEYS, find_prompt_key, prompt_keys, read_prompt, text_of, turn
 
@@ -39,7 +39,7 @@ def _exchange(record: Record, prompt_key: str, reply_key: str) -> Draft:
     reply = record.require(reply_key, "data.label_key")
     # A reply to a string may well be JSON that looks like messages, and is then the text to learn.
     answers_text = isinstance(reply, str) and (bare or prompt_key == "instruction")
-    if not answers_text and (listed := as_messages(reply)) is not None:
+    if not answers_text and (listed := messages_in(record, reply_key)) is not None:
         return _unlearnt(prompt) + read_messages(listed, f"{record.place}, {reply_key}"), "chat"
     # Alpaca's history is learnt, as in LLaMA-Factory.
     context = prompt if prompt_key == "instruction" else _unlearnt(prompt)
@@ -132,18 +132,23 @@ def _found_layout(record: Record, prompt_key: str | None) -> Layout:
         readings = " or as ".join(" + ".join(layout.keys) for layout in best)
         raise record.error(f"it could be read as {readings}. Choose with data.prompt_key and data.label_key.")
     # A row with an empty cell is broken, and must not pass as a lesser layout.
-    broken = any(record.columns.keys() >= set(layout.keys) and layout not in fitting for layout in layouts)
-    if best and not (broken and best[0].rank):
+    broken = [layout for layout in layouts if all(map(record.has, layout.keys)) and layout not in fitting]
+    if best and not any(layout.rank < best[0].rank for layout in broken):
         return best[0]
-    if prompt_key and as_messages(record.require(prompt_key, "data.prompt_key")):
-        return Layout((prompt_key,), _chat)
+    if broken:
+        empty = next(key for key in broken[0].keys if not record.filled([key]))
+        raise record.error(f"the column {empty!r} is empty.")
+    if prompt_key:
+        record.require(prompt_key, "data.prompt_key")
+        if messages_in(record, prompt_key):
+            return Layout((prompt_key,), _chat)
     raise record.error(
         f"found no prompt with a reply. {record.listing()} Name the two with data.prompt_key and data.label_key."
     )
 
 
 def _side(record: Record, data: DataConfig, side: str) -> Draft:
-    listed = as_messages(record.get(side))
+    listed = messages_in(record, side)
     messages = read_messages(listed or [], f"{record.place}, {side}")
     if messages and messages[0]["role"] != "assistant":
         return _chat(record, side)

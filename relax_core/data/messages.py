@@ -1,5 +1,6 @@
 """Reads OpenAI and ShareGPT messages, and their tools, into the normal form."""
 
+import re
 from typing import Any
 
 from relax_core.data.conversation import Message
@@ -14,15 +15,20 @@ ROLES = {
     **dict.fromkeys(("gpt", "model", *CALL_ROLES), "assistant"),
     **dict.fromkeys(("observation", "function", "tool_response"), "tool"),
 }
+OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
-def as_messages(value: Any) -> list[Any] | None:
-    """The messages that a cell holds, unchecked. Text counts only if it is JSON that spells nothing but messages."""
+def messages_in(record: Record, key: str) -> list[Any] | None:
+    """The messages that a column holds, unchecked, or None if it holds plain text."""
+    value = record.get(key)
     found = decoded(value)
+    if isinstance(found, str) and OPENS_MESSAGES.match(found):
+        # pandas writes Python's quotes into a CSV, which must not be learnt as text.
+        raise record.error(f"{key} looks like messages but is not valid JSON. Write it with json.dumps.")
     found = [found] if isinstance(found, dict) else found
     if not isinstance(found, list):
         return None
-    return found if not isinstance(value, str) or (found and all(map(_is_message, found))) else None
+    return found if not isinstance(value, str) or any(map(_is_message, found)) else None
 
 
 def read_messages(messages: list[Any], place: str) -> list[Message]:
@@ -48,7 +54,7 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 def _is_message(value: Any) -> bool:
     return (
         isinstance(value, dict)
-        and str(value.get("role", value.get("from"))) in ROLES
+        and bool(value.keys() & {"role", "from"})
         and bool(value.keys() & {"content", "value", "tool_calls"})
     )
 
@@ -60,8 +66,8 @@ def _message(given: Any, place: str) -> Message:
     content = message.pop("content", message.pop("value", None))
     if role is None:
         raise UserError(f"{place} must be an object with a role and content, not {given!r:.80}.")
-    if str(role) not in ROLES:
-        raise UserError(f"{place}: the role cannot be {role!r:.80}. {suggest(str(role), ROLES)}")
+    if (role := str(role).strip().lower()) not in ROLES:
+        raise UserError(f"{place}: the role cannot be {role!r:.80}. {suggest(role, ROLES)}")
 
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if role in CALL_ROLES and not calls:

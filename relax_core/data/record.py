@@ -18,6 +18,10 @@ class Record(NamedTuple):
         """A column's value, or None. Dots reach into objects."""
         return _lookup(self.columns, key)
 
+    def has(self, key: str) -> bool:
+        """Whether the column is there, even if it is empty."""
+        return any(name in self.columns for name in _spellings(key))
+
     def filled(self, keys: Iterable[str]) -> list[str]:
         """Those of `keys` that hold more than blanks."""
         return [key for key in keys if not is_blank(self.get(key))]
@@ -28,7 +32,7 @@ class Record(NamedTuple):
     def require(self, key: str, setting: str) -> Any:
         if (value := self.get(key)) is not None:
             return value
-        if key in self.columns:
+        if self.has(key):
             raise self.error(f"the column {key!r} ({setting}) is empty, null or NaN.")
         raise self.error(f"there is no column {key!r} ({setting}). {self.listing()}")
 
@@ -61,10 +65,14 @@ def decoded(value: Any) -> Any:
         return value
 
 
+def _spellings(key: str) -> tuple[str, ...]:
+    return key, key.capitalize(), key.upper()  # as spreadsheets head their columns
+
+
 def _lookup(columns: Any, key: str) -> Any:
     if not isinstance(columns, dict):
         return None
-    for name in (key, key.capitalize(), key.upper()):  # as spreadsheets head their columns
+    for name in _spellings(key):
         if name in columns:
             value = columns[name]
             return None if isinstance(value, float) and math.isnan(value) else value  # pandas' empty cell

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from relax_core.data.conversation import Message
-from relax_core.data.messages import as_messages, read_messages, with_system
+from relax_core.data.messages import messages_in, read_messages, with_system
 from relax_core.data.record import Record, is_blank
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -13,7 +13,7 @@ PROMPT_KEYS = ("prompt", *CHAT_KEYS, "instruction", "question", "problem", "quer
 
 def prompt_keys(record: Record, known: Sequence[str] = PROMPT_KEYS) -> list[str]:
     """The columns that may be the prompt. One that is named `prompt` has no rival, and Alpaca's `input` is none."""
-    keys = [key for key in record.filled(known) if key != "input" or "instruction" not in record.columns]
+    keys = [key for key in record.filled(known) if key != "input" or not record.has("instruction")]
     return ["prompt"] if "prompt" in keys else keys
 
 
@@ -30,7 +30,7 @@ def read_prompt(record: Record, key: str) -> tuple[list[Message], bool]:
     """The messages of a column, after the row's `system` and `history`, and whether the column was a bare string."""
     value = record.require(key, "data.prompt_key")
     system = next((text_of(record, name) for name in record.filled(["system", "system_prompt"])), None)
-    listed = record.structure(key, list, "a list of messages") if key in CHAT_KEYS else as_messages(value)
+    listed = record.structure(key, list, "a list of messages") if key in CHAT_KEYS else messages_in(record, key)
     if is_blank(value) or listed == []:
         raise record.error("the prompt is empty.")
     if listed:

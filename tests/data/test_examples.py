@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from relax_core import UserError
@@ -57,6 +59,7 @@ CHAT = [user("Q"), assistant("A")]
         ({"messages": [user([part("text", "Q")]), assistant("A", tool_calls=None, weight=None, id=3)]}, {}, "chat"),
         ({"conversations": [shared("human", "Q"), shared("gpt", "A")], "system": "", "tools": "[]"}, {}, "chat"),
         ({"instruction": "Q", "input": "", "output": "A", "text": "rendered"}, {}, "chat"),
+        ({"conversations": [shared("Human", "Q"), shared(" GPT ", "A")]}, {}, "chat"),
         ({"prompt": "Q", "completion": "A"}, {}, "strings"),
         ({"prompt": "Q", "response": "A"}, {}, "strings"),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, "chat"),
@@ -106,6 +109,16 @@ def test_weights_reasoning_and_settings_are_kept():
     )
     assert conversation.messages == [system("S"), user("Q"), assistant("A", learn=False), *messages[2:]]
     assert conversation.template_kwargs == {"enable_thinking": False, "effort": "low"}
+
+
+def test_every_turn_keeps_its_reasoning_and_weight_through_parquet(tmp_path):
+    messages = [user("Q"), assistant("A", reasoning_content="one"), user("R"), assistant("B", reasoning_content="two")]
+    rows = [{"messages": messages}, {"messages": [user("Q"), assistant("A", weight=0), user("R"), assistant("B")]}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    records = open_table(f"{tmp_path}/rows.parquet").read([0, 1])
+    thinking, weighted = (read_demonstration(record, DataConfig()).conversations[0].messages for record in records)
+    assert thinking == messages
+    assert weighted == [user("Q"), assistant("A", learn=False), user("R"), assistant("B")]
 
 
 def test_tool_calls_read_alike_from_openai_and_sharegpt():
@@ -214,7 +227,11 @@ def test_a_label_comes_as_it_is(columns, data, messages, label):
     [
         (read_demonstration, {"x": "Q", "y": "A"}, "Its columns: x, y.*data.prompt_key"),
         (read_demonstration, {"messages": CHAT, "question": "Q", "answer": "B"}, "messages or as question . answer"),
-        (read_demonstration, {"prompt": "Q", "completion": None, "text": "T"}, r"completion \(empty\)"),
+        (read_demonstration, {"prompt": "Q", "completion": None, "text": "T"}, "'completion' is empty"),
+        (read_demonstration, {"Instruction": "Q", "Output": " ", "text": "T"}, "'output' is empty"),
+        (read_demonstration, {"prompt": str(CHAT[:1]), "completion": "A"}, "prompt looks like messages"),
+        (read_demonstration, {"prompt": json.dumps(CHAT)[:-3], "completion": "A"}, "prompt looks like messages"),
+        (read_demonstration, {"prompt": json.dumps([shared("usr", "Q")]), "completion": "A"}, "Did you mean user"),
         (read_demonstration, {"messages": CHAT[:1]}, "no reply to learn"),
         (read_demonstration, {"messages": [user("Q"), assistant("A", weight=0)]}, "no reply to learn"),
         (read_demonstration, {"messages": [user("Q"), assistant("A", weight=0.5)]}, "message 2: weight must be"),
@@ -263,6 +280,8 @@ def test_the_public_files_read_as_they_are(public_file, name, reader, rows):
         ({"question": "Q", "answer": "A"}, "Q", "A"),
         ({"prompt": "Q", "question": "other", "label": 0, "answer": "A"}, "Q", 0),
         ({"conversations": [shared("human", "Q"), shared("gpt", "A")]}, [user("Q")], "A"),
+        ({"prompt": json.dumps([user("Q")]), "reward_model": '{"ground_truth": "A"}'}, [user("Q")], "A"),
+        ({"Instruction": "Do", "Input": "this", "Label": "A"}, [user("Do\nthis")], "A"),
         ({"prompt": [user("Q"), assistant("Well,")]}, [user("Q"), assistant("Well,")], None),
         ({"problem": "<image>Q", "images": ["/a.png"]}, [user([part("image", "/a.png"), part("text", "Q")])], None),
     ],

@@ -43,6 +43,7 @@ FILES = {
     "comma.csv": as_csv(ROWS),
     "semicolon.csv": as_csv(ROWS, ";"),
     "hinted.csv": "sep=;\n" + as_csv(ROWS, ";"),
+    "pipe.csv": as_csv(ROWS, "|"),
     "tab.csv": as_csv(ROWS, "\t"),
     "tab.TSV": as_csv(ROWS, "\t"),
 }
@@ -187,6 +188,7 @@ def test_an_edited_file_is_indexed_again_and_an_open_table_notices(write):
         ("a.json", '[{"a": 1}, {"a": }]', "row 2 is not valid JSON"),
         ("a.json", '[{"a": 1}, "text"]', "row 2 must be a JSON object"),
         ("a.json", '[{"a": 1}, {"a": 2},', "row 2 .*cut off"),
+        ("a.jsonl", '```json\n{"a": 1}\n', "row 1 is not valid JSON near '```json'"),
         ("a.json", "[]", "has no rows"),
         ("a.csv", "a,b\n1,2\n1,2,3\n", "row 3 has 3 cells"),
         ("a.csv", 'a,b\n1,"2\n3,4\n', "row 2 is not valid CSV"),

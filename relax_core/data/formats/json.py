@@ -68,5 +68,7 @@ class JsonReader(TextReader):
             raise self.error(number - 1, "is the last, but its array is not closed. Is the file cut off?")
 
     def _invalid(self, number: int, error: Exception) -> UserError:
-        cause = getattr(error, "msg", "nested too deeply, or a number too long")
-        return self.error(number, f"is not valid JSON ({cause}).")
+        if not isinstance(error, json.JSONDecodeError):
+            return self.error(number, "is nested too deeply, or holds a number that is too long.")
+        near = error.doc[max(0, error.pos - 20) : error.pos + 20].strip()
+        return self.error(number, f"is not valid JSON near {near!r} ({error.msg}).")
