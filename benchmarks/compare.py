@@ -44,11 +44,11 @@ def main() -> None:
             )
             for size in args.trl_micro_batches
         }
-        best = max(trl, key=lambda size: trl[size]["reply_tokens_per_s"])
+        best = max(trl, key=lambda size: trl[size]["tokens_per_s"])
         tokens = best * (sum(workload.prompt_tokens) // 2 + workload.mean_reply_tokens)
         budget = f"backend.micro_batch_tokens={tokens}"
         matched = timed(f"Relax, {budget}", "time_relax.py", folder, *args.overrides, budget)
-    print(f"{relax['reply_tokens_per_s'] / trl[best]['reply_tokens_per_s']:.1f}x TRL's best reply tokens per second")
+    print(f"{relax['tokens_per_s'] / trl[best]['tokens_per_s']:.1f}x TRL's best reply tokens per second")
     print(f"{matched['peak_gib'] / trl[best]['peak_gib']:.2f}x its peak memory at the same micro-batch size")
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,12 @@ COMPILE_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = _parser().parse_args(arguments)
+    parser = _parser()
+    # argparse leaves over the settings that follow a flag.
+    parsed, rest = parser.parse_known_args(arguments)
+    if rest and (not hasattr(parsed, "settings") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    parsed.settings = getattr(parsed, "settings", []) + rest
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILE_CACHE))
     # By default torch's threads spin for milliseconds, and one other busy process then slows a run twentyfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -34,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0
 
 
@@ -43,11 +52,15 @@ def _parser() -> argparse.ArgumentParser:
     for name, command, summary in (
         ("train", _train, "train a model"),
         ("check", _check, "validate the config, data and rewards; load no weights"),
+        ("data", _data, "show which tokens of each row are trained"),
         ("eval", _evaluate, "measure a model, or the one that a run folder ended with"),
     ):
         sub = commands.add_parser(name, help=summary, usage=f"relax {name} [CONFIG] [key=value ...]")
         sub.add_argument("settings", nargs="*", help="a YAML file, then overrides such as optim.lr=1e-5")
         sub.set_defaults(command=command)
+    commands.choices["data"].add_argument("--json", action="store_true", help="print a line of JSON for every row")
+    commands.choices["data"].add_argument("--rows", type=int, help="stop after this many (default: 5; all with --json)")
+    commands.choices["eval"].add_argument("--predictions", metavar="FILE", help="write each row's result as JSONL")
     sub = commands.add_parser("hooks", help="list the installed components")
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub.set_defaults(command=_hooks)
@@ -80,16 +93,35 @@ def _check(parsed: argparse.Namespace) -> None:
     print(*check(config), "The config, the data and the rewards are in order.", sep="\n")
 
 
+def _data(parsed: argparse.Namespace) -> None:
+    config = _config(parsed.settings)
+    from relax_core.job import Job
+    from relax_core.preview import as_json, as_text
+
+    job = Job(config)
+    count = max(parsed.rows, 0) if parsed.rows is not None else None if parsed.json else 5
+    rows, tokenizer = islice(job.component("task", "rl").preview(job), count), job.model.tokenizer
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for line in as_json(rows, tokenizer) if parsed.json else as_text(rows, tokenizer, colour=colour):
+        print(line)
+
+
 def _evaluate(parsed: argparse.Namespace) -> None:
     settings = parsed.settings
     if settings and (run := Path(settings[0])).is_dir():
         settings = [str(run / "config.yaml"), f"model.path={json.dumps(str(run / 'model'))}", *settings[1:]]
     config = _config(settings)
     from relax_core.loop import evaluate
+    from relax_core.run_folder import write_lines
 
-    metrics = evaluate(config).metrics
+    output = Path(parsed.predictions) if parsed.predictions else None
+    if output and (output.exists() or not output.parent.is_dir()):
+        raise UserError(f"--predictions: {output} must be a new file in a folder that exists.")
+    report = evaluate(config)
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(metrics, indent=2))
+        print(json.dumps(report.metrics, indent=2))
+        if output:
+            write_lines(output, "x", report.records)
 
 
 def _hooks(parsed: argparse.Namespace) -> None:

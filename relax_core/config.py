@@ -138,6 +138,22 @@ class Config:
     estimator: dict[str, Any] = field(default_factory=dict)
     loss: dict[str, Any] = field(default_factory=dict)
 
+    def sources(self, *, training: bool = True) -> dict[str, SourceConfig]:
+        """The training files by name, each with its columns. An evaluation of eval.path needs none."""
+        data = self.data
+        if data.path and data.mix:
+            raise UserError("Set data.path or data.mix, not both.")
+        if self.eval.path and self.eval.holdout:
+            raise UserError("Set eval.path or eval.holdout, not both.")
+        if self.eval.path and not training:
+            return {}
+        if not (sources := {"": SourceConfig(data.path)} if data.path else data.mix):
+            raise UserError("data.path is required.")
+        return {
+            name: SourceConfig(s.path, s.weight, s.prompt_key or data.prompt_key, s.label_key or data.label_key)
+            for name, s in sources.items()
+        }
+
     def settle(self, *, lr: float, steps_per_epoch: float, steps: int = 0) -> None:
         """Fill in the defaults that depend on the task and its data. With no `steps`, a run is one epoch."""
         run = self.run

@@ -111,7 +111,8 @@ def _check_keys(schema: Any, values: Mapping[str, Any], prefix: str) -> None:
         if (is_dict or dataclasses.is_dataclass(hint)) and not isinstance(value, Mapping):
             example = "name" if is_dict else dataclasses.fields(hint)[0].name
             raise UserError(f"{prefix}{name} is a section, not a value. Set a key in it, as in {name}.{example}=...")
-        if hint in (str, str | None) and isinstance(value, Mapping | list):
+        is_not_text = hint in (str, str | None) and isinstance(value, Mapping | list | bool)
+        if is_not_text or (hint == list[str] and isinstance(value, list) and bool in map(type, value)):
             raise UserError(f"{prefix}{name} must be text, but YAML reads it as {value!r:.80}. Put quotes around it.")
         if dataclasses.is_dataclass(hint):
             _check_keys(hint, value, f"{prefix}{name}.")

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from relax_core.config import Config
-from relax_core.interfaces.task import Report, Trainer
+from relax_core.interfaces.task import Report, Task, Trainer
 from relax_core.job import Job
 from relax_core.progress import Progress
 from relax_core.run_folder import RunFolder
@@ -14,7 +14,7 @@ def train(config: Config) -> Path:
     """Train, and return the folder of the final model."""
     job = Job(config)
     folder = RunFolder(job)
-    trainer = _prepare(job)
+    trainer = _task(job).prepare(job)
     steps = config.steps
     progress = Progress(steps, visible=job.ranks.is_first)
     progress.say("\n".join(_summary(job, trainer)))
@@ -45,17 +45,17 @@ def train(config: Config) -> Path:
 def check(config: Config) -> list[str]:
     """Validate the config, the data and the rewards without loading weights, and describe the run."""
     job = Job(config)
-    return _summary(job, _prepare(job))
+    return _summary(job, _task(job).check(job))
 
 
 def evaluate(config: Config) -> Report:
     """Measure the config's model, without training."""
     job = Job(config)
-    return job.component("task", "rl").evaluate(job)
+    return _task(job).evaluate(job)
 
 
-def _prepare(job: Job) -> Trainer:
-    return job.component("task", "rl").prepare(job)
+def _task(job: Job) -> Task:
+    return job.component("task", "rl")
 
 
 def _summary(job: Job, trainer: Trainer) -> list[str]:

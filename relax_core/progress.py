@@ -5,9 +5,19 @@ from collections.abc import Mapping
 from datetime import timedelta
 from statistics import fmean
 
-SHOWN = {"reward/mean": "reward {:.3f}", "loss": "loss {:.4f}", "reply/length": "reply length {:.0f}"}
+SHOWN = {
+    "reward/mean": "reward {:.3f}",
+    "loss": "loss {:.4f}",
+    "perplexity": "perplexity {:.4g}",
+    "accuracy": "accuracy {:.3f}",
+    "reply/length": "reply length {:.0f}",
+}
 # Shown only when they are not zero.
-TROUBLE = {"reward/failed": "{:.0f} rewards failed", "updates/skipped": "update skipped: the gradient is not finite"}
+TROUBLE = {
+    "reward/failed": "{:.0f} rewards failed",
+    "rows/left_out": "{:.0f} overlong rows left out",
+    "updates/skipped": "update skipped: no finite gradient",
+}
 
 
 class Progress:
@@ -22,7 +32,8 @@ class Progress:
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         self._recent_seconds.append(metrics["time/step"])
         left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
-        speed = f"{metrics.get('tokens/reply', 0) / metrics['time/step']:,.0f} tokens/s"
+        tokens = metrics.get("tokens/reply", metrics.get("tokens/total", 0))
+        speed = f"{tokens / metrics['time/step']:,.0f} tokens/s"
         number = f"step {step:>{len(str(self._steps))}}/{self._steps}"
         self.say("  ".join([number, *_fields(metrics), speed, f"{left} left"]))
 

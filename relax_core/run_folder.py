@@ -57,11 +57,11 @@ class RunFolder:
     def _write(self, log: str, records_file: str, step: int, report: Report) -> None:
         if self._writes:
             if report.records:
-                _write_lines(self.path / ROLLOUTS / records_file, "w", report.records)
+                write_lines(self.path / ROLLOUTS / records_file, "w", report.records)
             metrics = {name: value if math.isfinite(value) else None for name, value in report.metrics.items()}
-            _write_lines(self.path / log, "a", [{"step": step, **metrics}])
+            write_lines(self.path / log, "a", [{"step": step, **metrics}])
 
 
-def _write_lines(path: Path, mode: str, objects: Iterable[Mapping[str, Any]]) -> None:
+def write_lines(path: Path, mode: str, objects: Iterable[Mapping[str, Any]]) -> None:
     with path.open(mode, encoding="utf-8") as file:
         file.writelines(json.dumps(item, default=str) + "\n" for item in objects)

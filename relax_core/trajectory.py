@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from relax_core.interfaces.engine import Completion
-from relax_core.samples import Ids, Sample
+from relax_core.samples import Sample
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Trajectory:
     verdict: Verdict
 
     @classmethod
-    def of(cls, group: int, member: int, prompt: Ids, completion: Completion, verdict: Verdict) -> "Trajectory":
-        ids = np.concatenate([prompt, completion.ids])
-        sample = Sample(ids, np.arange(len(ids)) >= len(prompt), {"sampler_logp": completion.logprobs})
+    def of(cls, group: int, member: int, prompt: Sample, completion: Completion, verdict: Verdict) -> "Trajectory":
+        ids = np.concatenate([prompt.ids, completion.ids])
+        sample = Sample(ids, np.arange(len(ids)) >= len(prompt.ids), {"sampler_logp": completion.logprobs}, prompt.media)
         return cls(group, member, completion, sample, verdict)

@@ -98,7 +98,21 @@ def test_importance_weights(case):
     assert_matches({"weights": importance.weights(inputs["old_logp"], inputs["rollout_logp"], inputs["mask"])}, case)
 
 
-def test_only_dpo_is_left_out():
+@pytest.mark.parametrize("case", cases("losses.json", ["dpo"]))
+def test_dpo(case):
+    inputs = tensors(case["inputs"])
+    chosen, rejected = inputs["chosen_logp"].requires_grad_(), inputs["rejected_logp"].requires_grad_()
+    sides = {"logp": (chosen, rejected), "reference/logp": (inputs["ref_chosen_logp"], inputs["ref_rejected_logp"])}
+    outputs = {name: torch.stack(pair, 1).view(-1, 1) for name, pair in sides.items()}
+    sums = build("task", "dpo", case["params"]).sums(outputs, Batch(torch.ones(2 * len(chosen), 1, dtype=bool), {}))
+    loss = sums["loss"] / sums["count"]
+    gradients = zip(
+        ["grad_chosen_logp", "grad_rejected_logp"], torch.autograd.grad(loss, [chosen, rejected]), strict=True
+    )
+    assert_matches({"loss": loss, **dict(gradients)}, case)
+
+
+def test_no_kind_of_case_is_left_out():
     files = ("advantages.json", "losses.json")
     kinds = {case["kind"] for file in files for case in json.loads((FOLDER / file).read_text())}
-    assert kinds - {*REGISTRY.names("estimator"), *TERMS, "is_weights"} == {"dpo"}
+    assert kinds <= {*REGISTRY.names("estimator"), *TERMS, "is_weights", "dpo"}

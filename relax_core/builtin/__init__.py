@@ -9,7 +9,16 @@ def _components(module: str, *rows: tuple[str, str, str]) -> list[Component]:
 
 @hookimpl
 def relax_tasks() -> list[Component]:
-    return _components("rl.task", ("rl", "RlTask", "Sample replies, score them, and learn from the scores"))
+    return [
+        *_components("rl.task", ("rl", "RlTask", "Sample replies, score them, and learn from the scores")),
+        *_components("supervised.sft", ("sft", "Sft", "Learn the replies in the data")),
+        *_components(
+            "supervised.preference",
+            ("dpo", "Dpo", "Prefer each pair's chosen reply, by direct preference optimisation"),
+            ("reward_model", "RewardModel", "Learn a score that ranks each pair's chosen reply higher"),
+        ),
+        *_components("supervised.classification", ("classification", "Classification", "Learn classes or numbers")),
+    ]
 
 
 @hookimpl

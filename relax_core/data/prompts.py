@@ -3,24 +3,38 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
-from relax_core.config import Config, DataConfig, SourceConfig
+from relax_core.config import Config
+from relax_core.data.chat import is_templated, prompt_ids
+from relax_core.data.conversation import Conversation
+from relax_core.data.messages import read_tools, with_system
+from relax_core.data.record import Record
 from relax_core.data.rows import Row, read_rows
-from relax_core.errors import UserError, describe
-from relax_core.interfaces.bridge import ModelInfo
-from relax_core.samples import Ids
-
-ENCODE_BATCH = 1024
+from relax_core.data.turns import turn
+from relax_core.errors import UserError
+from relax_core.interfaces.bridge import MediaProcessor, ModelInfo
+from relax_core.samples import Ids, Sample
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """Each of `parts` is one placeholder in `ids`, and is opened only when the prompt's turn comes."""
+
     row: Row
     ids: Ids
+    parts: tuple[dict[str, Any], ...] = ()
+
+    def expanded(self, media: MediaProcessor | None) -> Sample:
+        """What the sampler and the trainer both read."""
+        sample = Sample(self.ids, np.zeros(len(self.ids), bool))
+        with _named(self.row):
+            return media.expand(sample, self.parts) if media else sample
 
 
 @dataclass(frozen=True)
@@ -33,23 +47,11 @@ class PromptRows:
 
     @classmethod
     def read(cls, config: Config, *, training: bool = True) -> "PromptRows":
-        data, prompt_key = config.data, config.data.prompt_key
-        if data.path and data.mix:
-            raise UserError("Set data.path or data.mix, not both.")
-        if config.eval.path and config.eval.holdout:
-            raise UserError("Set eval.path or eval.holdout, not both.")
-        sources = {"": SourceConfig(data.path)} if data.path else data.mix
-        if config.eval.path and not training:
-            sources = {}
-        elif not sources:
-            raise UserError("data.path is required.")
-        train = {
-            name: read_rows(source.path, source.prompt_key or prompt_key, source.label_key or data.label_key, name)
-            for name, source in sources.items()
-        }
+        data, sources = config.data, config.sources(training=training)
+        train = {name: read_rows(s.path, s.prompt_key, s.label_key, name) for name, s in sources.items()}
         weights = {name: source.weight for name, source in sources.items()}
         if config.eval.path:
-            return cls(train, weights, read_rows(config.eval.path, prompt_key, data.label_key))
+            return cls(train, weights, read_rows(config.eval.path, data.prompt_key, data.label_key))
         return cls(train, weights, _hold_out(train, config.eval.holdout) if config.eval.holdout else [])
 
     def all(self) -> list[Row]:
@@ -77,9 +79,10 @@ class PromptEncoder:
     """Leaves out the prompts that are too long, and lists them in `overlong`."""
 
     def __init__(self, config: Config, model: ModelInfo) -> None:
-        self._data, self._tokenizer = config.data, model.tokenizer
+        self._data, self._model = config.data, model
         self.overlong: list[Row] = []
         self.longest = 0
+        self.found_media = False
         self.limit = config.data.max_prompt_tokens or float("inf")
         if model.context_length:
             self.limit = min(self.limit, model.context_length - config.rollout.max_tokens)
@@ -91,14 +94,16 @@ class PromptEncoder:
 
     def encode(self, rows: Sequence[Row]) -> list[Prompt]:
         prompts = []
-        for row, ids in zip(rows, self._ids(rows), strict=True):
-            if not ids:
-                raise UserError(f"{row.place}: the prompt gives no tokens.")
-            if len(ids) > self.limit:
+        for row in rows:
+            with _named(row):
+                prompt = self._prompt(row)
+                length = self._length(prompt)
+            if length > self.limit:
                 self.overlong.append(row)
             else:
-                prompts.append(Prompt(row, np.array(ids, np.int32)))
-                self.longest = max(self.longest, len(ids))
+                prompts.append(prompt)
+                self.longest = max(self.longest, length)
+                self.found_media |= bool(prompt.parts)
         if rows and not prompts:
             raise UserError(
                 f"Every prompt from {rows[0].place} on is longer than {self.limit} tokens. "
@@ -106,42 +111,27 @@ class PromptEncoder:
             )
         return prompts
 
-    def _ids(self, rows: Sequence[Row]) -> Iterator[list[int]]:
-        tokenizer = self._tokenizer
-        # Raw text gets the BOS that the tokenizer would add; a chat template writes its own.
-        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        for start in range(0, len(rows), ENCODE_BATCH):
-            rendered = [_render(row, self._data, tokenizer) for row in rows[start : start + ENCODE_BATCH]]
-            encoded = tokenizer([text for text, _ in rendered], add_special_tokens=False, verbose=False)["input_ids"]
-            for (_, raw), ids in zip(rendered, encoded, strict=True):
-                needs_bos = raw and adds_bos and ids[:1] != [tokenizer.bos_token_id]
-                yield [tokenizer.bos_token_id, *ids] if needs_bos else ids
+    def _prompt(self, row: Row) -> Prompt:
+        data, tokenizer = self._data, self._model.tokenizer
+        messages = [turn("user", row.prompt)] if isinstance(row.prompt, str) else row.prompt
+        messages, tools = with_system(messages, data.system_prompt), read_tools(Record(row.place, row.columns, Path()))
+        form: Literal["strings", "chat"] = "strings" if isinstance(row.prompt, str) else "chat"
+        conversation = Conversation(messages, tools, data.template_kwargs, form)
+        if conversation.media and not self._model.media:
+            raise UserError(f"it holds {conversation.media[0]['type']} input, but the model reads only text.")
+        templated = is_templated(tokenizer, conversation, chat_template=data.chat_template)
+        if not len(ids := prompt_ids(tokenizer, conversation, templated=templated)):
+            raise UserError("the prompt gives no tokens.")
+        return Prompt(row, ids, tuple(conversation.media))
+
+    def _length(self, prompt: Prompt) -> int:
+        media = self._model.media
+        return media.length(prompt.ids, prompt.parts) if media and prompt.parts else len(prompt.ids)
 
 
-def _render(row: Row, data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> tuple[str, bool]:
-    """The prompt's text, and whether it is raw rather than from the chat template."""
-    raw = isinstance(row.prompt, str) and not (data.chat_template and tokenizer.chat_template)
-    if not raw and not tokenizer.chat_template:
-        raise UserError(f"{row.place} holds messages, but the model has no chat template.")
+@contextmanager
+def _named(row: Row) -> Iterator[None]:
     try:
-        text = "\n\n".join(filter(None, [data.system_prompt, str(row.prompt)])) if raw else _chat(row, data, tokenizer)
-        text.encode()  # JSON can spell half of a surrogate pair, which tokenizers reject without a place.
-    except Exception as error:
-        raise UserError(f"{row.place} cannot be made into a prompt: {describe(error)}") from error
-    return text, raw
-
-
-def _chat(row: Row, data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str:
-    messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-    if data.system_prompt and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": data.system_prompt}, *messages]
-    tools = row.columns.get("tools") or None
-    continues = messages[-1]["role"] == "assistant"
-    return tokenizer.apply_chat_template(
-        messages,
-        tools=json.loads(tools) if isinstance(tools, str) else tools,
-        tokenize=False,
-        add_generation_prompt=not continues,
-        continue_final_message=continues,
-        **data.template_kwargs,
-    )
+        yield
+    except UserError as error:
+        raise UserError(f"{row.place}: {str(error).removeprefix(f'{row.place}: ')}") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from relax_core.job import Job
+    from relax_core.samples import Sample
 
 
 @dataclass
@@ -18,6 +20,15 @@ class Report:
 
     metrics: dict[str, float] = field(default_factory=dict)
     records: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Preview:
+    """One row as the model gets it. A row that is left out has no samples, and a note that says why."""
+
+    place: str
+    samples: Sequence[Sample]
+    note: str = ""
 
 
 class Trainer(ABC):
@@ -48,7 +59,15 @@ class Trainer(ABC):
 class Task(ABC):
     @abstractmethod
     def prepare(self, job: Job) -> Trainer:
-        """Check all that can be checked without loading weights."""
+        """Check all that can be checked in seconds, without loading weights."""
+
+    def check(self, job: Job) -> Trainer:
+        """The same, however long it takes."""
+        return self.prepare(job)
+
+    @abstractmethod
+    def preview(self, job: Job) -> Iterator[Preview]:
+        """Every row, in the files' order."""
 
     @abstractmethod
     def evaluate(self, job: Job) -> Report:

@@ -36,25 +36,32 @@ class Head(nn.Module):
     """Maps hidden states [tokens, size] and the ids that followed them to named outputs, each [tokens, ...]."""
 
     def load_model(self, job: Job) -> LanguageModel:
-        return job.bridge.load(job.config.model.path)
+        return job.load_model()
 
     def attach(self, model: LanguageModel, *, compiles: bool) -> None:
         """Create any weights of the head's own."""
 
 
 class LogProbHead(Head):
-    """Gives "logp", and "entropy" if asked, a chunk at a time: tokens x vocabulary never exists at once."""
+    """Gives "logp", and "entropy" if asked, a chunk at a time: tokens x vocabulary never exists at once.
 
-    def __init__(self, vocab_size: int, temperature: float = 1.0, top_p: float = 1.0, *, entropy: bool = False) -> None:
+    `vocab_size` leaves out the head's padding rows, as the sampler does. None keeps them, as transformers does.
+    """
+
+    def __init__(
+        self, vocab_size: int | None, temperature: float = 1.0, top_p: float = 1.0, *, entropy: bool = False
+    ) -> None:
         super().__init__()
         self.vocab_size, self.temperature, self.top_p, self.entropy = vocab_size, temperature, top_p, entropy
 
     def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+        with torch.no_grad():
+            self._width = model.logits(next(model.parameters()).new_zeros(1, model.hidden_size)).shape[-1]
         score = partial(self._score, model.logits)
         self._score_chunk = compiled(score) if compiles else score
 
     def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        rows_per_chunk = max(4, LOGITS_PER_CHUNK[hidden.device.type] // self.vocab_size)
+        rows_per_chunk = max(4, LOGITS_PER_CHUNK[hidden.device.type] // self._width)
         count = -(-len(hidden) // rows_per_chunk)
         *early, last = zip(hidden.chunk(count), targets.chunk(count), strict=True)
         # The backward pass starts with the last chunk, so only the others need recomputing.
@@ -63,7 +70,7 @@ class LogProbHead(Head):
         return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def _score(self, to_logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        logits = tempered(to_logits(hidden), self.vocab_size, self.temperature)
+        logits = tempered(to_logits(hidden), self.vocab_size or self._width, self.temperature)
         if self.top_p < 1:
             # The sampled token was inside the nucleus, even if rounding or an update has since pushed it out.
             floor = nucleus_floor(logits, self.top_p).minimum(logits.detach().gather(1, targets[:, None]))

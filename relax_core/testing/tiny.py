@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
 
 from relax_core.config_parser import load_config
 from relax_core.job import Job
@@ -18,7 +19,7 @@ CHATML = (
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
 
-_COMMON = {
+COMMON = {
     "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 1024, "vocab_size": VOCAB_SIZE,
     "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0,
@@ -51,13 +52,18 @@ def tiny_tokenizer(chat_template: str | None = CHATML) -> PreTrainedTokenizerFas
 
 def write_tiny_model(folder: Path, model_type: str = "llama", *, seed: int = 0, **settings: Any) -> Path:
     """Write a checkpoint and its tokenizer. `settings` go into the model's config."""
-    config = AutoConfig.for_model(model_type, **_COMMON | ARCHITECTURES.get(model_type, {}) | settings)
+    config = AutoConfig.for_model(model_type, **COMMON | ARCHITECTURES.get(model_type, {}) | settings)
+    write_random_weights(folder, AutoModelForCausalLM, config, seed)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_random_weights(folder: Path, auto_class: Any, config: Any, seed: int) -> None:
+    disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         # Eager attention is the one that every architecture implements in full.
-        AutoModelForCausalLM.from_config(config, attn_implementation="eager").save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+        auto_class.from_config(config, attn_implementation="eager").save_pretrained(folder)
 
 
 def tiny_job(model: Path, overrides: Sequence[str] = ()) -> Job:

@@ -16,6 +16,7 @@ from relax_core.data.prompts import Prompt
 from relax_core.interfaces.engine import Completion, Engine, Request
 from relax_core.interfaces.reward import Reply
 from relax_core.job import Job
+from relax_core.samples import Sample
 from relax_core.trajectory import Trajectory
 
 
@@ -50,8 +51,16 @@ class Group:
             }
             for trajectory, text in zip(self.trajectories, self.texts, strict=True)
         ]
-        about = {"group": self.visit, "row": row.place, "source": row.source, "prompt": row.prompt, "label": row.label}
-        return about | {"replies": replies}
+        about = {"group": self.visit, "row": row.place, "source": row.source, "prompt": _without_bytes(row.prompt)}
+        return about | {"label": row.label, "replies": replies}
+
+
+def _without_bytes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_bytes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_bytes(item) for item in value]
+    return f"<{len(value)} bytes>" if isinstance(value, bytes) else value
 
 
 class GroupSampler:
@@ -69,14 +78,19 @@ class GroupSampler:
             if next(done) == sampling.replies:
                 finished.put(self._dispatcher.submit(score))
 
-        requests = [self._request(*visit, member, sampling) for visit in visits for member in range(sampling.replies)]
+        starts = [prompt.expanded(self._job.model.media) for _, prompt in visits]
+        requests = [
+            self._request(visit, start, member, sampling)
+            for (visit, _), start in zip(visits, starts, strict=True)
+            for member in range(sampling.replies)
+        ]
         with ExitStack() as stack:
             if self._job.deterministic:
                 stack.enter_context(self.engine_paused())
             futures = self._engine.submit(requests)
             for index, visit in enumerate(visits):
                 members = futures[index * sampling.replies :][: sampling.replies]
-                callback = partial(on_reply, count(1), partial(self._score, *visit, members, step))
+                callback = partial(on_reply, count(1), partial(self._score, *visit, starts[index], members, step))
                 for future in members:
                     future.add_done_callback(callback)
         self._in_flight = [future for future in self._in_flight if not future.done()] + futures
@@ -94,20 +108,20 @@ class GroupSampler:
         self._engine.close()
         self._dispatcher.shutdown(cancel_futures=True)
 
-    def _request(self, visit: int, prompt: Prompt, member: int, sampling: Sampling) -> Request:
+    def _request(self, visit: int, start: Sample, member: int, sampling: Sampling) -> Request:
         key = np.random.SeedSequence(self._job.config.run.seed, spawn_key=(sampling.stream, visit, member))
         seed = int(key.generate_state(1, np.uint64)[0]) >> 1
-        max_tokens = self._job.config.rollout.max_tokens
-        return Request(prompt.ids, max_tokens, seed, sampling.temperature, sampling.top_p, self._job.stop_ids)
+        max_tokens, stop_ids = self._job.config.rollout.max_tokens, self._job.stop_ids
+        return Request(start.ids, max_tokens, seed, sampling.temperature, sampling.top_p, stop_ids, start.media)
 
-    def _score(self, visit: int, prompt: Prompt, members: list[Future[Completion]], step: int) -> Callable[[], Group]:
+    def _score(self, visit: int, prompt: Prompt, start: Sample, members: list[Future[Completion]], step: int) -> Callable[[], Group]:
         completions = [future.result() for future in members]
         replies = [self._reply(prompt, completion, step) for completion in completions]
         verdicts = self._scoring.submit(replies)
 
         def group() -> Group:
             pairs = enumerate(zip(completions, verdicts(), strict=True))
-            trajectories = [Trajectory.of(visit, member, prompt.ids, *pair) for member, pair in pairs]
+            trajectories = [Trajectory.of(visit, member, start, *pair) for member, pair in pairs]
             return Group(visit, prompt, trajectories, [reply.text for reply in replies])
 
         return group

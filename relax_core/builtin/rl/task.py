@@ -7,6 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from relax_core import UserError
 from relax_core.builtin.rl.advantages import assign_advantages
 from relax_core.builtin.rl.evaluation import evaluate
@@ -23,10 +25,11 @@ from relax_core.interfaces.engine import EngineFactory
 from relax_core.interfaces.estimator import AdvantageEstimator
 from relax_core.interfaces.filter import GroupFilter
 from relax_core.interfaces.loss import PolicyLoss
-from relax_core.interfaces.task import Report, Task, Trainer
+from relax_core.interfaces.task import Preview, Report, Task, Trainer
 from relax_core.interfaces.weight_sync import WeightSync
 from relax_core.job import Job
 from relax_core.modeling.heads import LogProbHead, ValueHead
+from relax_core.samples import Sample
 from relax_core.trajectory import Trajectory
 
 Minibatch = Iterable[Sequence[Trajectory]]
@@ -36,12 +39,22 @@ class RlTask(Task):
     def prepare(self, job: Job) -> Trainer:
         return RlTrainer(job)
 
+    def preview(self, job: Job) -> Iterator[Preview]:
+        rows, encoder = PromptRows.read(job.config).all(), PromptEncoder(job.config, job.model)
+        prompts = {id(prompt.row): prompt.ids for prompt in encoder.encode(rows)}
+        for row in rows:
+            if (ids := prompts.get(id(row))) is None:
+                yield Preview(row.place, [], f"over {encoder.limit} tokens")
+            else:
+                yield Preview(row.place, [Sample(ids, np.zeros(len(ids), bool))], "a prompt: its replies are trained")
+
     def evaluate(self, job: Job) -> Report:
         factory: EngineFactory = job.component("engine", "embedded")
         rows = PromptRows.read(job.config, training=False)
         chosen = rows.held_out or rows.all()
         rewards, encoder = RewardParts(job, chosen), PromptEncoder(job.config, job.model)
         prompts = encoder.encode(chosen)
+        job.uses_media = encoder.found_media
         with closing(Scoring(rewards)) as scoring:
             engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
             with closing(GroupSampler(job, engine, scoring)) as sampler:
@@ -64,7 +77,8 @@ class RlTrainer(Trainer):
         self._encoder = PromptEncoder(job.config, job.model)
         self._prompts = {name: self._encoder.encode(source) for name, source in rows.train.items()}
         self._held_out = self._encoder.encode(rows.held_out)
-        self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed)
+        job.uses_media = self._encoder.found_media
+        self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed, job.config.data.order)
         steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
         job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
         self._rewards = RewardParts(job, rows.all())

@@ -2,8 +2,10 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -44,30 +46,34 @@ def tokenise(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], 
     if not tokenizer.is_fast:
         raise UserError("The model's tokenizer does not report where tokens lie. It needs a tokenizer.json.")
     if QUOTE not in text:
-        # Calling the tokenizer itself costs a fifth more. It too resets what an earlier call left switched on.
+        # Calling the tokenizer itself costs more. Like it, reset what an earlier call left switched on.
         backend = tokenizer.backend_tokenizer
         if backend.truncation or backend.padding:
             backend.no_truncation()
             backend.no_padding()
         encoding = backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
-    encoding = _quote_reader(tokenizer).encode(text, add_special_tokens=False)
-    added = tokenizer.added_tokens_decoder
-    for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-        if token in added and QUOTE in text[start:end] and added[token].content in text[start:end].replace(QUOTE, ""):
-            raise UserError(f"A message contains {added[token].content}, which this tokenizer cannot keep as text.")
-    return encoding.ids, encoding.offsets
+    reader, added = _quote_reader(tokenizer)
+    encoding = reader.encode(text, add_special_tokens=False)
+    ids, offsets = encoding.ids, encoding.offsets
+    # Some vocabularies hold the special tokens as ordinary pieces too.
+    for quote in re.finditer(QUOTE, text):
+        index = bisect_left(offsets, quote.start(), key=itemgetter(1))
+        if index < len(ids) and ids[index] in added and offsets[index][0] < quote.start() < offsets[index][1] - 1:
+            raise UserError(f"A message contains {added[ids[index]]}, which this tokenizer cannot keep as text.")
+    return ids, offsets
 
 
 @lru_cache(maxsize=8)
-def _quote_reader(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
-    """A copy that drops QUOTE after it has picked out the special tokens, and before it splits the rest."""
+def _quote_reader(tokenizer: PreTrainedTokenizerBase) -> tuple[Tokenizer, dict[int, str]]:
+    """A copy that drops QUOTE after it has picked out the added tokens and before it splits the rest; those tokens."""
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     steps = [{"type": "Replace", "pattern": {"String": QUOTE}, "content": ""}, spec["normalizer"]]
     spec |= {"normalizer": {"type": "Sequence", "normalizers": list(filter(None, steps))}}
     for token in spec["added_tokens"]:
         token["normalized"] = False
-    return Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+    reader = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+    return reader, {token["id"]: token["content"] for token in spec["added_tokens"]}
 
 
 @lru_cache(maxsize=8)
