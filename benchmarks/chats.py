@@ -33,9 +33,8 @@ def main() -> None:
     hidden, ffn, layers, heads, kv_heads, head_dim, vocab = SHAPES[args.shape]
     torch.manual_seed(args.seed)
     build_model(args.shape, WORKLOADS["cpu"]).save_pretrained(args.out / "model")
-    tokenizer = build_tokenizer(vocab - len(WORDS))
+    tokenizer = build_tokenizer(vocab, WORDS)
     tokenizer.add_special_tokens({"additional_special_tokens": list(WORDS[:2])})
-    tokenizer.add_tokens(list(WORDS[2:]))
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(args.out / "model")
 
