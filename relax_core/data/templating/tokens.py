@@ -2,7 +2,7 @@
 
 import json
 import re
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
 from operator import itemgetter
@@ -58,8 +58,8 @@ def tokenise(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], 
     ids, offsets = encoding.ids, encoding.offsets
     # Some vocabularies hold the special tokens as ordinary pieces too.
     for quote in re.finditer(QUOTE, text):
-        index = bisect_left(offsets, quote.start(), key=itemgetter(1))
-        if index < len(ids) and ids[index] in added and offsets[index][0] < quote.start() < offsets[index][1] - 1:
+        index = bisect_right(offsets, quote.start(), key=itemgetter(1))
+        if index < len(ids) and ids[index] in added and offsets[index][0] < quote.start():
             raise UserError(f"A message contains {added[ids[index]]}, which this tokenizer cannot keep as text.")
     return ids, offsets
 
