@@ -64,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     sub = commands.add_parser("hooks", help="list the installed components")
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub.set_defaults(command=_hooks)
+    sub = commands.add_parser("options", help="list the settings, with their defaults")
+    sub.add_argument("section", nargs="?", help="such as optim, or task for the settings of every task")
+    sub.set_defaults(command=_options)
     sub = commands.add_parser("new-plugin", help="write an installable plugin, with tests, in the current folder")
     sub.add_argument("kind", metavar="KIND", help="bridge, estimator, dialect, weight_sync or engine")
     sub.add_argument("name", metavar="NAME", help="the name that a config chooses it by")
@@ -143,6 +146,12 @@ def _hooks(parsed: argparse.Namespace) -> None:
     for kind in HOOKS:
         for name in registry.names(kind):
             registry.find(kind, name)  # Raises for a name that two packages claim.
+
+
+def _options(parsed: argparse.Namespace) -> None:
+    from relax_core.reference import describe_options
+
+    print(*describe_options(parsed.section), sep="\n")
 
 
 def _new_plugin(parsed: argparse.Namespace) -> None:

@@ -57,7 +57,7 @@ class DataConfig:
     path: str | None = option(None, "A JSONL, JSON, Parquet or CSV file, a glob or a hub dataset; @[a:b] slices it.")
     mix: dict[str, SourceConfig] = option({}, "Several named files with weights, in place of data.path.")
     prompt_key: str | None = option(None, "Column with a string or messages. Dots reach into objects. Default: found.")
-    label_key: str | None = option(None, "Column with the answer. Default: label, or reward_model.ground_truth.")
+    label_key: str | None = option(None, "Column with the answer. Default: found.")
     order: str = option("shuffled", "The order of rows in each pass.", choices=("shuffled", "file", "ms-swift"))
     system_prompt: str | None = option(None, "Put before every prompt that has no system message.")
     chat_template: bool = option(True, "Send a string prompt as a user message, if the model has a chat template.")

@@ -137,3 +137,12 @@ def test_a_run_draws_no_bars_in_a_log_and_saves_a_config_that_loads_again(run_se
     assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["reward/mean"] == 1
     assert config.estimator["name"] == "grpo"
     assert load_config(tmp_path / "run" / "config.yaml") == config
+
+
+def test_options_lists_core_and_component_settings(capsys):
+    assert main(["options"]) == main(["options", "loss"]) == 0
+    listing = capsys.readouterr().out
+    assert "model.path (required)" in listing and "model.lora.rank=0" in listing
+    assert "loss.name=gspo" in listing and "loss.importance.high=2.0" in listing
+    assert main(["options", "optimizer"]) == 2
+    assert "Did you mean optim?" in capsys.readouterr().err

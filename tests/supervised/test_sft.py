@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from relax_core.builtin.supervised import survey
 from relax_core.cli import main
 from relax_core.data.order import RowOrder
+from relax_core.testing.tiny import tiny_tokenizer, write_tiny_model
 
 MARKED_CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
@@ -75,6 +76,25 @@ def test_evaluation_gives_the_perplexity_of_the_exported_model(train, write, cha
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert len(rows) == 11
     assert rows[4]["loss"] == pytest.approx(plain_loss(run.folder / "model", chats[4:5]), rel=1e-4)
+
+
+def test_evaluation_can_write_the_models_own_replies(train, write, chats):
+    run = train(f"eval.path={write([{'messages': chat} for chat in chats[:3]])}", "task.generate=5")
+    network = AutoModelForCausalLM.from_pretrained(run.folder / "model")
+    tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
+    for chat, row in zip(chats[:3], run.lines("rollouts/eval-000003.jsonl"), strict=True):
+        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True, return_tensors="pt")
+        reply = network.generate(**prompt, max_new_tokens=5, do_sample=False, eos_token_id=[0, 2])
+        assert row["prediction"] == tokenizer.decode(reply[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+        assert row["reference"] == chat[-1]["content"] + "<|im_end|>\n"
+
+
+def test_a_role_that_is_a_token_of_its_own_is_still_a_role(run_settings, tmp_path, capsys):
+    tokenizer = tiny_tokenizer(MARKED_CHATML)
+    tokenizer.add_tokens(["user", "assistant"])
+    tokenizer.save_pretrained(write_tiny_model(tmp_path / "model", vocab_size=len(tokenizer)))
+    assert main(["data", "--json", "--rows=1", *run_settings, f"model.path={tmp_path}/model"]) == 0
+    assert json.loads(capsys.readouterr().out)["trained"] == ["0<|im_end|>\n"]
 
 
 def test_each_row_is_either_held_out_or_trained_once_an_epoch(train):

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from relax_core import option
 from relax_core.builtin.supervised.encoding import Encoder, cut
+from relax_core.builtin.supervised.generation import ReplyWriter
 from relax_core.builtin.supervised.task import Outputs, SupervisedTask
 from relax_core.config import DataConfig
 from relax_core.data.examples import Example, read_demonstration
 from relax_core.data.tables import Record
+from relax_core.job import Job
 from relax_core.modeling.heads import Head, LogProbHead
 from relax_core.samples import Batch, Sample
 
@@ -22,6 +24,7 @@ MAX_LOG_PERPLEXITY = 700
 @dataclass
 class Sft(SupervisedTask):
     truncate: bool = option(False, "Cut a row at max_tokens, and leave it out only if nothing to train remains.")
+    generate: int = option(0, "Evaluation also writes each row's last reply, up to this many tokens.", at_least=0)
 
     def read(self, record: Record, data: DataConfig) -> Example:
         return read_demonstration(record, data)
@@ -31,6 +34,9 @@ class Sft(SupervisedTask):
 
     def shorten(self, samples: list[Sample], limit: int) -> list[Sample]:
         return [short for sample in samples if self.truncate and (short := cut(sample, limit)).steps]
+
+    def reply_writer(self, job: Job) -> ReplyWriter | None:
+        return ReplyWriter(job, self.generate) if self.generate else None
 
     def head(self, encoder: Encoder) -> Head:
         return LogProbHead(None)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relax_core import option
 from relax_core.builtin.supervised.encoding import Encoder
+from relax_core.builtin.supervised.generation import ReplyWriter
 from relax_core.builtin.supervised.splits import Splits
 from relax_core.builtin.supervised.trainer import SupervisedTrainer
 from relax_core.config import DataConfig
@@ -53,6 +54,10 @@ class SupervisedTask(Task):
     def survey(self, splits: Splits, job: Job) -> list[str]:
         """Learn from the data what the task must know before it starts, and say it in lines for the user."""
         return []
+
+    def reply_writer(self, job: Job) -> ReplyWriter | None:
+        """For a task whose evaluation also generates text."""
+        return None
 
     def shorten(self, samples: list[Sample], limit: int) -> list[Sample]:
         """What is trained of a row that is too long."""

@@ -18,13 +18,13 @@ from relax_core import UserError
 from relax_core.builtin.supervised.encoding import Encoder
 from relax_core.builtin.supervised.feed import Epochs, Parcels, feed, read_through
 from relax_core.builtin.supervised.rows import Parcel, RowEncoder
-from relax_core.builtin.supervised.splits import Splits
+from relax_core.builtin.supervised.splits import Address, Splits
 from relax_core.builtin.supervised.survey import may_have_media, tokenise_rows
 from relax_core.data.order import RowOrder
 from relax_core.interfaces.backend import BackendFactory
 from relax_core.interfaces.task import Preview, Report, Trainer
 from relax_core.job import Job
-from relax_core.samples import Batch
+from relax_core.samples import Batch, Sample
 
 if TYPE_CHECKING:
     from relax_core.builtin.supervised.task import SupervisedTask
@@ -38,7 +38,7 @@ class SupervisedTrainer(Trainer):
         self._backends: BackendFactory = job.component("backend", job.default_backend)
         self._splits = splits = Splits(job.config, training=training)
         self._lines = task.survey(splits, job)
-        self._rows = _row_encoder(task, splits, job)
+        self._rows, self._writer = _row_encoder(task, splits, job), task.reply_writer(job)
         self._held_out = splits.held_out or ([] if training else list(splits.all()))
         job.uses_media = may_have_media(self._rows)
         self._found = found = tokenise_rows(self._rows, reads_all=reads_all)
@@ -112,7 +112,8 @@ class SupervisedTrainer(Trainer):
             return Report()
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()
-        records = []
+        records: list[tuple[Address, dict[str, Any]]] = []
+        to_answer: dict[int, Sample] = {}
         size, packing = self._task.batch_size, self._backend.packing
         with read_through(self._rows, self._held_out, size, packing, self._workers) as parcels:
             for parcel in parcels:
@@ -120,6 +121,11 @@ class SupervisedTrainer(Trainer):
                 counts.update(_counts(parcel))
                 for row in parcel.rows:
                     records += [(row.address, {"row": row.place} | predicted[id(sample)]) for sample in row.samples]
+                    if self._writer and row.samples:
+                        to_answer[len(records) - 1] = row.samples[-1]
+        if self._writer:
+            for index, reply in zip(to_answer, self._writer.write([*to_answer.values()], self._backend), strict=True):
+                records[index][1].update(reply)
         records = sorted(self._ranks.gather(records), key=lambda record: record[0])
         return Report(self._means(sums)[0] | self._ranks.sum(counts), [record for _, record in records])
 

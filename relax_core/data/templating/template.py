@@ -72,11 +72,11 @@ class ChatTemplate:
         for index, given in enumerate(conversation.messages):
             message = self._plain_data(given)
             if message["role"] == "assistant":
-                message = quote_reply(message)
+                message = quote_reply(message) | {"role": "assistant"}  # A role may be a token of its own.
                 if marks.trace_reasoning(message, index):
                     reasoners.add(index)
             else:
-                message = quote_prompt(message)
+                message = quote_prompt(message) | {"role": message["role"]}
             messages.append(message)
         tools = quote_prompt(conversation.tools)
         marked = self._apply(*self._fit(messages, tools), open_reply, options)
