@@ -29,5 +29,7 @@ class Trajectory:
     @classmethod
     def of(cls, group: int, member: int, prompt: Sample, completion: Completion, verdict: Verdict) -> "Trajectory":
         ids = np.concatenate([prompt.ids, completion.ids])
-        sample = Sample(ids, np.arange(len(ids)) >= len(prompt.ids), {"sampler_logp": completion.logprobs}, prompt.media)
+        sample = Sample(
+            ids, np.arange(len(ids)) >= len(prompt.ids), {"sampler_logp": completion.logprobs}, prompt.media
+        )
         return cls(group, member, completion, sample, verdict)

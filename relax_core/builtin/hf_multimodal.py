@@ -36,7 +36,6 @@ class HfMultimodal(HfModel):
         super().__init__(network, packs=packs, separate_head=separate_head)
         self.has_mrope = hasattr(network.base_model, "get_rope_index")
         self._set_aside: dict[str, Tensor] = {}
-        self._trains_towers = False
 
     @staticmethod
     def body(network: PreTrainedModel) -> PreTrainedModel:
@@ -47,7 +46,7 @@ class HfMultimodal(HfModel):
         return network.get_decoder() in network.base_model.children() and bool(network.config.sub_configs)
 
     def keep_towers(self, *, trained: bool) -> None:
-        self._trains_towers = trained
+        self.trains_towers = trained
         for parameter in self._tower_weights():
             parameter.requires_grad_(trained)
 
@@ -99,31 +98,31 @@ class HfMultimodal(HfModel):
 
     def _filled(self, ids: Tensor, positions: Tensor, media: MediaInputs) -> dict[str, Any]:
         """The decoder's inputs. Slots go by place and not by id, so a sampled placeholder is a token like any other."""
-        with torch.set_grad_enabled(self._trains_towers and torch.is_grad_enabled()):
-            features, *deeper = (layer.index_select(0, media.sources) for layer in self._encoded(media))
+        with torch.set_grad_enabled(self.trains_towers and torch.is_grad_enabled()):
+            features, *deeper = self._encoded(media).index_select(1, media.sources).unbind()
         words = self.network.get_input_embeddings()(ids)
-        embeddings = words.flatten(0, 1).index_copy(0, media.rows, features.to(words.dtype)).view_as(words)
+        slots = (media.rows // ids.shape[1], media.rows % ids.shape[1])
+        embeddings = words.index_put(slots, features.to(words.dtype))
         inputs = {"inputs_embeds": embeddings, "position_ids": self._rotary(positions)}
         if not deeper:
             return inputs
         mask = torch.zeros(ids.numel(), dtype=torch.bool, device=ids.device).index_fill_(0, media.rows, True)
         return inputs | {DEEPSTACK: deeper, DEEPSTACK_MASK: mask.view_as(ids)}
 
-    def _encoded(self, media: MediaInputs) -> list[Tensor]:
-        """All the parts' slots in order, as [slots, hidden_size], for the embedding and for each deeper layer."""
+    def _encoded(self, media: MediaInputs) -> Tensor:
+        """All the parts' slots in order, as [layers, slots, hidden_size]: the embedding, then any deeper ones."""
         batches: defaultdict[Hashable, list[int]] = defaultdict(list)
         for index, features in enumerate(media.features):
             batches[tuple((name, tensor.shape[1:]) for name, tensor in features.items())].append(index)
-        encoded: dict[int, tuple[Tensor, ...]] = {}
+        encoded: dict[int, Tensor] = {}
         for indices in batches.values():
             parts, features = [media.parts[index] for index in indices], media.features[indices[0]]
             joined = {name: torch.cat([media.features[index][name] for index in indices]) for name in features}
             layers = self._encode(parts, joined, media.rows.device)
-            sizes = [len(part.slots) for part in parts]
-            encoded.update(zip(indices, zip(*(layer.split(sizes) for layer in layers), strict=True), strict=True))
-        return [torch.cat(layer) for layer in zip(*(encoded[index] for index in sorted(encoded)), strict=True)]
+            encoded.update(zip(indices, layers.split([len(part.slots) for part in parts], dim=1), strict=True))
+        return torch.cat([encoded[index] for index in sorted(encoded)], dim=1)
 
-    def _encode(self, parts: list[Media], features: dict[str, Tensor], device: torch.device) -> list[Tensor]:
+    def _encode(self, parts: list[Media], features: dict[str, Tensor], device: torch.device) -> Tensor:
         """Run the model on the parts alone, as far as its decoder. Towers have no other way in that all share."""
         present = step_mask([len(part.ids) for part in parts])
         ids = np.zeros(present.shape, np.int64)
@@ -151,11 +150,11 @@ class HfMultimodal(HfModel):
                 f"{', '.join(sorted(others))}, which the bridge hf cannot follow. It can train on text."
             )
         embeddings = given["inputs_embeds"].flatten(0, 1).index_select(0, upload(slots, device))
-        return [embeddings, *(given.get(DEEPSTACK) or ())]
+        return torch.stack([embeddings, *(given.get(DEEPSTACK) or ())])
 
     def _trunk(self, **inputs: Any) -> Tensor:
         hidden = super()._trunk(**inputs)
-        if self._trains_towers and torch.is_grad_enabled():
+        if self.trains_towers and torch.is_grad_enabled():
             # Ranks reduce their gradients together, so one that has only text needs the towers' too.
             hidden = hidden + 0 * sum(weight.flatten()[0] for weight in self._tower_weights())
         return hidden

@@ -1,7 +1,6 @@
 """Runs a transformers processor on one image, video or sound at a time."""
 
 import hashlib
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,9 +12,9 @@ from transformers import MODEL_MAPPING, PROCESSOR_MAPPING, AutoConfig
 
 from relax_core import UserError
 from relax_core.builtin.hf_frames import FramePatches
+from relax_core.builtin.hf_pixels import sizing
 from relax_core.data import media_files
 from relax_core.data.conversation import MEDIA_KINDS
-from relax_core.data.media_files import Size
 from relax_core.errors import describe
 from relax_core.interfaces.bridge import MediaSettings
 from relax_core.media import Media
@@ -43,13 +42,13 @@ class HfProcessor:
     def expand(self, sample: Sample, parts: Sequence[Part]) -> Sample:
         if sample.media or not parts:
             return sample
-        ids, trained, attached, done = [], [], [], 0
+        ids, trained, attached, done, growth = [], [], [], 0, 0
         for part, start, stop in self._placeholders(sample.ids, parts):
             media = self._media(part, sample.ids[start:stop])
-            attached.append((sum(map(len, ids)) + start - done, media))
+            attached.append((start + growth, media))
             ids += [sample.ids[done:start], media.ids]
             trained += [sample.trained[done:start], np.zeros(len(media.ids), bool)]
-            done = stop
+            done, growth = stop, growth + len(media.ids) - (stop - start)
         ids, trained = [*ids, sample.ids[done:]], [*trained, sample.trained[done:]]
         return replace(sample, ids=np.concatenate(ids), trained=np.concatenate(trained), media=tuple(attached))
 
@@ -67,7 +66,7 @@ class HfProcessor:
                 hint = " Give the frames as images." if part["type"] == "video" and "image" in self._tokens else ""
                 raise UserError(f"The model reads no {part['type']}.{hint}")
         places = np.flatnonzero(np.isin(ids, list(self._tokens.values())))
-        if ids[places].tolist() != [self._tokens[part["type"]] for part in parts[: len(places)]] or not len(ids):
+        if ids[places].tolist() != [self._tokens[part["type"]] for part in parts[: len(places)]]:
             raise UserError("The placeholders that the chat template prints do not match the row's media.")
         # Qwen3-VL's processor rewrites the two tokens around a video.
         frame = [getattr(self._processor, f"vision_{end}_token_id", None) for end in ("start", "end")]
@@ -100,33 +99,14 @@ class HfProcessor:
             rate, seconds = extractor.sampling_rate, getattr(extractor, "chunk_length", None)
             sound = media_files.read_sound(source, rate, seconds or media_files.MAX_SECONDS)
             return {"audio": [sound], "sampling_rate": rate}
-        if kind == "video":
-            size = media_files.image_size(source[0])
-            frames = [media_files.read_image(frame).resize(size) for frame in source]
-            return {"videos": [frames], **self._sizing(size, self._processor.video_processor.max_pixels)[1]}
-        image = media_files.read_image(source)
-        size, options = self._sizing(image.size)
-        return {"images": [image.resize(size)], **options}
-
-    def _sizing(self, size: Size, default_most: float = math.inf) -> tuple[Size, dict[str, Any]]:
-        """What to scale an image to, and what to tell the processor, for it to keep the pixel limits."""
         images = self._processor.image_processor
-        own = {name: value for name, value in dict(images.size).items() if value}
-        least, most = self.settings.min_pixels or 0, self.settings.max_pixels
-        if hasattr(images, "merge_size") and own.keys() == {"shortest_edge", "longest_edge"}:
-            # Despite their names, these two are areas.
-            most = most or max(least, min(own["longest_edge"], default_most))
-            return size, {"size": {"shortest_edge": least or min(own["shortest_edge"], most), "longest_edge": most}}
-
-        def scale(area: float) -> float:
-            return math.sqrt(min(max(area, least), most or math.inf) / math.prod(size))
-
-        if own.keys() == {"longest_edge"} and (least or most):
-            # Such a processor would scale every image back to its own size.
-            area = math.prod(size) * (own["longest_edge"] / max(size)) ** 2
-            return size, {"size": {"longest_edge": max(1, int(max(size) * scale(area) + 1e-6))}}
-        width, height = (max(1, int(side * scale(math.prod(size)))) for side in size)
-        return (width, height), {}
+        if kind == "video":
+            size, most = media_files.image_size(source[0]), self._processor.video_processor.max_pixels
+            frames = [media_files.read_image(frame).resize(size) for frame in source]
+            return {"videos": [frames], **sizing(images, size, self.settings, most).options}
+        image = media_files.read_image(source)
+        size, options, _ = sizing(images, image.size, self.settings)
+        return {"images": [image.resize(size)], **options}
 
     def _shape(self, part: Part) -> Hashable:
         """Parts of one shape take equally many tokens. Only headers are read."""
@@ -135,9 +115,7 @@ class HfProcessor:
             return kind, media_files.sound_seconds(source)
         if kind == "video":
             return kind, tuple(map(media_files.image_size, source))
-        (width, height), options = self._sizing(media_files.image_size(source))
-        count = getattr(self._processor.image_processor, "get_number_of_image_patches", None)
-        return kind, count(height, width, options) if count and options else (width, height)
+        return kind, sizing(self._processor.image_processor, media_files.image_size(source), self.settings).shape
 
     def _positions(self, ids: Ids, tensors: dict[str, torch.Tensor]) -> np.ndarray | None:
         if not self._rope_index:

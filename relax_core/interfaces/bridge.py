@@ -42,6 +42,9 @@ class LanguageModel(nn.Module, ABC):
     # True if media take fewer positions than tokens, so that a later token's position is not its index.
     has_mrope: bool = False
 
+    # True if the towers, which encode media, are not frozen.
+    trains_towers: bool = False
+
     # The name in `network` of a classifier's head, which is trained whole even with LoRA.
     class_head: str | None = None
 

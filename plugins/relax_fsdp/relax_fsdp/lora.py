@@ -21,6 +21,8 @@ ADAPTER = "default"
 
 class Adapters:
     def __init__(self, model: LanguageModel, job: Job) -> None:
+        if model.trains_towers:
+            raise UserError("With model.lora.rank only adapters are trained, so bridge.train_towers cannot be set.")
         settings = job.config.model.lora
         targets = _target_layers(model, settings.targets)
         self._config = LoraConfig(
@@ -35,6 +37,8 @@ class Adapters:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(job.config.run.seed)
             inject_adapter_in_model(self._config, model.network, ADAPTER)
+        # peft shortens the names to suffixes, which would also match a tower that was left out here.
+        self._config.target_modules = list(targets)
         self._network = model.network
         self._whole_layers = [model.class_head] if model.class_head else []
         self._config.modules_to_save = self._whole_layers or None

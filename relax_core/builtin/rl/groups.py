@@ -114,7 +114,9 @@ class GroupSampler:
         max_tokens, stop_ids = self._job.config.rollout.max_tokens, self._job.stop_ids
         return Request(start.ids, max_tokens, seed, sampling.temperature, sampling.top_p, stop_ids, start.media)
 
-    def _score(self, visit: int, prompt: Prompt, start: Sample, members: list[Future[Completion]], step: int) -> Callable[[], Group]:
+    def _score(
+        self, visit: int, prompt: Prompt, start: Sample, members: list[Future[Completion]], step: int
+    ) -> Callable[[], Group]:
         completions = [future.result() for future in members]
         replies = [self._reply(prompt, completion, step) for completion in completions]
         verdicts = self._scoring.submit(replies)
