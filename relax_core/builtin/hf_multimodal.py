@@ -1,17 +1,14 @@
 """A transformers model that has towers for images or audio in front of its decoder."""
 
-import shutil
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import cached_file
 
 from relax_core import UserError
 from relax_core.builtin.hf_model import STATE_NAMES, HfModel
@@ -19,7 +16,6 @@ from relax_core.interfaces.bridge import Attention
 from relax_core.media import Media, MediaInputs
 from relax_core.samples import step_mask, upload
 
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 MROPE_AXES = 3
 # Qwen3-VL adds these to the hidden states of its first layers, at the tokens that the mask marks.
 DEEPSTACK, DEEPSTACK_MASK = "deepstack_visual_embeds", "visual_pos_masks"
@@ -35,7 +31,6 @@ class HfMultimodal(HfModel):
     def __init__(self, network: PreTrainedModel, *, packs: bool, separate_head: bool) -> None:
         super().__init__(network, packs=packs, separate_head=separate_head)
         self.has_mrope = hasattr(network.base_model, "get_rope_index")
-        self._set_aside: dict[str, Tensor] = {}
 
     @staticmethod
     def body(network: PreTrainedModel) -> PreTrainedModel:
@@ -51,25 +46,21 @@ class HfMultimodal(HfModel):
             parameter.requires_grad_(trained)
 
     def drop_towers(self) -> None:
-        """Their weights stay mapped from the checkpoint's file, unread until `save`."""
-        before, base = self.network.state_dict(), self.network.base_model
+        base = self.network.base_model
         self.keep_towers(trained=False)
         for name, child in list(base.named_children()):
             if child is not self.body(self.network):
                 setattr(base, name, None)
-        self._set_aside = {name: before[name] for name in before.keys() - self.network.state_dict().keys()}
 
     def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        return self._trunk(input_ids=ids[None], position_ids=self._rotary(positions[None]), relax_attention=attention)[
-            0
-        ]
+        rotary = self._rotary(positions[None])
+        return self._trunk(input_ids=ids[None], position_ids=rotary, relax_attention=attention)[0]
 
     def hidden_with_media(self, ids: Tensor, media: MediaInputs, attention: Attention | None) -> Tensor:
         if attention is None:
             return self._trunk(**self._filled(ids, media.positions, media), attention_mask=torch.ones_like(ids))
-        return self._trunk(**self._filled(ids[None], media.positions.unsqueeze(-2), media), relax_attention=attention)[
-            0
-        ]
+        inputs = self._filled(ids[None], media.positions.unsqueeze(-2), media)
+        return self._trunk(**inputs, relax_attention=attention)[0]
 
     def unpacked_first(self, ids: Tensor, media: MediaInputs) -> tuple[Tensor, Any]:
         return self._next(self._filled(ids, media.positions, media))
@@ -79,12 +70,6 @@ class HfMultimodal(HfModel):
             return self._next({"input_ids": ids[:, -1:], **state})
         positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
         return self._next({"input_ids": ids, "position_ids": self._rotary(positions)})
-
-    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        super().save({**weights, **self._set_aside}, folder)
-        for name in PROCESSOR_FILES:
-            with suppress(OSError):
-                shutil.copyfile(cached_file(self.network.name_or_path, name), folder / name)
 
     def _next(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
         output = self.body(self.network)(**inputs, use_cache=True)
@@ -127,7 +112,7 @@ class HfMultimodal(HfModel):
         present = step_mask([len(part.ids) for part in parts])
         ids = np.zeros(present.shape, np.int64)
         ids[present] = np.concatenate([part.ids for part in parts])
-        slots = np.concatenate([row * ids.shape[1] + part.slots for row, part in enumerate(parts)])
+        slots = np.concatenate([row * len(ids[0]) + part.slots for row, part in enumerate(parts)])
         tokens, mask = upload(ids, device), upload(present, device)
         given: dict[str, Any] = {}
 

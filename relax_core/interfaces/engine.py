@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 if TYPE_CHECKING:
     import numpy as np
@@ -70,6 +70,9 @@ class Engine(ABC):
 
 @dataclass
 class EngineFactory(ABC):
+    # Whether its engines honour `Request.media`.
+    reads_media: ClassVar[bool] = False
+
     @abstractmethod
     def start(self, job: Job, max_length: int) -> Engine:
         """An engine for requests whose prompt and reply take at most `max_length` tokens."""

@@ -23,6 +23,8 @@ GPU_CACHE_SHARE, CPU_CACHE_SHARE = 0.5, 0.25
 
 @dataclass
 class Embedded(EngineFactory):
+    reads_media = True
+
     max_batch: int = option(512, "Replies decoded at once. Others wait.", at_least=1)
     cache_tokens: int | None = option(None, "The KV cache grows to this size. Default: by free memory.", at_least=1)
 

@@ -54,12 +54,18 @@ class RlTask(Task):
         chosen = rows.held_out or rows.all()
         rewards, encoder = RewardParts(job, chosen), PromptEncoder(job.config, job.model)
         prompts = encoder.encode(chosen)
-        job.uses_media = encoder.found_media
+        _note_media(job, encoder, factory)
         with closing(Scoring(rewards)) as scoring:
             engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
             with closing(GroupSampler(job, engine, scoring)) as sampler:
                 report = evaluate(job, sampler, prompts, version=0)
         return Report(report.metrics | {"rows/overlong": len(encoder.overlong)}, report.records)
+
+
+def _note_media(job: Job, encoder: PromptEncoder, engines: EngineFactory) -> None:
+    job.uses_media = encoder.found_media
+    if job.uses_media and not engines.reads_media:
+        raise UserError(f"The prompts have media, but the engine {job.config.engine['name']} reads only text.")
 
 
 class RlTrainer(Trainer):
@@ -77,7 +83,7 @@ class RlTrainer(Trainer):
         self._encoder = PromptEncoder(job.config, job.model)
         self._prompts = {name: self._encoder.encode(source) for name, source in rows.train.items()}
         self._held_out = self._encoder.encode(rows.held_out)
-        job.uses_media = self._encoder.found_media
+        _note_media(job, self._encoder, self._engines)
         self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed, job.config.data.order)
         steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
         job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
