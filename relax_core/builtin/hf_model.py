@@ -1,7 +1,7 @@
 """A transformers causal LM, run through its own layers with the attention swapped."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from relax_core.builtin.hf_export import HfExport
 from relax_core.interfaces.bridge import Attention, LanguageModel
 
 SWAPPED = "relax"
@@ -44,6 +45,7 @@ class HfModel(LanguageModel):
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._takes = inspect.signature(network.forward).parameters.keys()
+        self._export = HfExport(network, classifier=bool(self.class_head))
         if packs:
             self.body(network).set_attn_implementation(SWAPPED)
 
@@ -92,20 +94,8 @@ class HfModel(LanguageModel):
         kept = [name for name in STATE_NAMES if name in self._takes and output.get(name) is not None]
         return output.logits[:, -1], {name: output[name] for name in kept[:1]}
 
-    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        if generation := getattr(self.network, "generation_config", None):
-            try:
-                generation.validate(strict=True)
-            except ValueError:
-                generation.do_sample = True  # Many checkpoints set a temperature without it, and saving refuses that.
-        self.network.save_pretrained(folder, state_dict=self.network_buffers() | dict(weights))
-        config = type(self.network.config).from_pretrained(folder)
-        config.dtype = next(iter(weights.values())).dtype
-        config.save_pretrained(folder)
-
-    def network_buffers(self) -> dict[str, Tensor]:
-        saved = self.network.state_dict().keys()
-        return {name: buffer for name, buffer in self.network.named_buffers() if name in saved}
+    def save(self, weights: Mapping[str, Tensor], folder: Path, untrained: Collection[str] = ()) -> None:
+        self._export.write(weights, folder, untrained)
 
 
 class HfClassifier(HfModel):

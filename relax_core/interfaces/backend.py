@@ -61,7 +61,10 @@ class Backend(ABC):
 
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Write the weights as a checkpoint that the bridge loads."""
+        """Write a checkpoint that the bridge loads, and any adapters in its folder `adapter`.
+
+        Trained weights are saved in compute precision, or in the base's where that holds more.
+        """
 
 
 @dataclass

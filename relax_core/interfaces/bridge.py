@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -61,8 +61,11 @@ class LanguageModel(nn.Module, ABC):
         """The head, with any scaling or soft-capping."""
 
     @abstractmethod
-    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """Write a checkpoint of this architecture that holds `weights`. The caller adds the tokenizer."""
+    def save(self, weights: Mapping[str, Tensor], folder: Path, untrained: Collection[str] = ()) -> None:
+        """Write a checkpoint that holds `weights`, in their precision. The caller adds the tokenizer.
+
+        Each read of a weight may gather it anew. Those in `untrained` are best copied from the base checkpoint.
+        """
 
     def unpacked_hidden(self, ids: Tensor) -> Tensor:
         """For a model that does not pack: the trunk on [rows, tokens], padded on the right."""

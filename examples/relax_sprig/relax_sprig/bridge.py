@@ -1,7 +1,7 @@
 """A checkpoint is a folder with config.json, model.safetensors and a tokenizer."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -34,7 +34,7 @@ class SprigModel(LanguageModel):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.network.head(hidden)
 
-    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+    def save(self, weights: Mapping[str, Tensor], folder: Path, untrained: Collection[str] = ()) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps({"model_type": "sprig", **asdict(self.network.config)}))
         save_file(dict(weights), folder / WEIGHTS)

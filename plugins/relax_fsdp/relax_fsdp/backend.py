@@ -24,6 +24,7 @@ from relax_core.modeling.packing import MicroBatch, Packing
 from relax_core.modeling.placement import free_gpu_bytes
 from relax_core.modeling.scorer import Scorer
 from relax_core.samples import Sample
+from relax_fsdp.export import Export
 from relax_fsdp.precision import Layout, Local, Sharded
 
 # Larger micro-batches than these are no faster.
@@ -47,6 +48,7 @@ class FsdpBackend(Backend):
     def __init__(self, settings: Fsdp, job: Job, head: Head, reference: bool) -> None:
         self._job, self._settings = job, settings
         self._model = head.load_model(job)
+        self._base_dtypes = {name: weight.dtype for name, weight in self._model.network.named_parameters()}
         self._adapters = None
         if job.config.model.lora.rank:
             from relax_fsdp.lora import Adapters
@@ -108,14 +110,7 @@ class FsdpBackend(Backend):
         return ((name, self._whole(parameter)) for name, parameter in self._model.network.named_parameters())
 
     def export(self, folder: Path) -> None:
-        writes = self._job.ranks.is_first
-        weights = {name: tensor.cpu() for name, tensor in self.weights() if writes}
-        if writes:
-            self._model.save(weights, folder)
-        if self._adapters:
-            tensors = self._adapters.tensors(self._whole)
-            if writes:
-                self._adapters.save(tensors, folder / "adapter")
+        Export(self._job, self._model, self._layout, self._adapters, self._base_dtypes).write(folder)
 
     def _whole(self, parameter: Tensor) -> Tensor:
         return self._layout.whole(parameter.detach().to(self._job.dtype))

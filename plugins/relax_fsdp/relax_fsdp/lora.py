@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import Linear as LoraLinear
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from relax_core import UserError
 from relax_core.errors import suggest
+from relax_core.export.shards import save_tensors
 from relax_core.interfaces.bridge import LanguageModel
 from relax_core.job import Job
 
@@ -61,15 +61,24 @@ class Adapters:
 
     def merged(self, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The base's weights plus the adapters', as new tensors: the base itself never changes."""
-        for name, parameter in self._network.named_parameters():
-            owner, wrapped, leaf = name.rpartition(".base_layer.")
-            if wrapped and leaf == "weight":
-                layer, base = self._layers[owner], whole(parameter)
-                a, b = (whole(half[ADAPTER].weight).float() for half in (layer.lora_A, layer.lora_B))
-                b, a = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
-                yield f"{owner}.weight", base.float().addmm(b, a, alpha=layer.scaling[ADAPTER]).to(base.dtype)
-            elif ".lora_" not in name:
-                yield name.replace(".base_layer.", "."), whole(parameter)
+        for name, parameter in self.base_weights().items():
+            base = whole(parameter)
+            yield name, self.added_to(base, name, whole).to(base.dtype) if self.adapts(name) else base
+
+    def base_weights(self) -> dict[str, Tensor]:
+        """Under the names that they had before peft wrapped their layers."""
+        named = self._network.named_parameters()
+        return {name.replace(".base_layer.", "."): parameter for name, parameter in named if ".lora_" not in name}
+
+    def adapts(self, name: str) -> bool:
+        return name.removesuffix(".weight") in self._layers
+
+    def added_to(self, base: Tensor, name: str, whole: Callable[[Tensor], Tensor]) -> Tensor:
+        """The weight `name` with its adapter's update, in float32."""
+        layer = self._layers[name.removesuffix(".weight")]
+        a, b = (whole(half[ADAPTER].weight).float() for half in (layer.lora_A, layer.lora_B))
+        b, a = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
+        return base.float().addmm(b, a, alpha=layer.scaling[ADAPTER])
 
     def tensors(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """The adapters alone, under the names of a peft checkpoint."""
@@ -82,7 +91,7 @@ class Adapters:
 
     def save(self, tensors: dict[str, Tensor], folder: Path) -> None:
         self._config.save_pretrained(str(folder))
-        save_file(tensors, folder / "adapter_model.safetensors")
+        save_tensors(tensors, folder / "adapter_model.safetensors")
 
 
 def _target_layers(model: LanguageModel, wanted: list[str]) -> dict[str, nn.Module]:

@@ -18,6 +18,9 @@ class Layout(Protocol):
 
     def after_update(self) -> None: ...
 
+    def master_of(self, parameter: Tensor) -> Tensor:
+        """The most precise copy of a parameter."""
+
     def whole(self, tensor: Tensor) -> Tensor:
         """All of a parameter or a norm. Every rank must ask at once."""
 
@@ -32,6 +35,7 @@ class Local:
         self._copies = [] if job.dtype == torch.float32 else trained
         self.masters: list[Tensor] = [p.detach().to(job.device, torch.float32, copy=True) for p in self._copies]
         self.masters = self.masters or list(trained)
+        self._master_of: dict[Tensor, Tensor] = dict(zip(trained, self.masters, strict=True))
         place(scorer, job.device, job.dtype)
 
     def after_backward(self) -> None:
@@ -44,6 +48,9 @@ class Local:
     def after_update(self) -> None:
         if self._copies:
             torch._foreach_copy_(self._copies, self.masters)  # type: ignore[arg-type]
+
+    def master_of(self, parameter: Tensor) -> Tensor:
+        return self._master_of.get(parameter, parameter)
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -74,6 +81,9 @@ class Sharded:
 
     def after_update(self) -> None:
         pass
+
+    def master_of(self, parameter: Tensor) -> Tensor:
+        return parameter
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach().full_tensor()  # type: ignore[attr-defined]
