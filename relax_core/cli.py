@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relax_core.errors import RunError, UserError
+from relax_core.errors import RunError, Stopped, UserError
 
 if TYPE_CHECKING:
     from relax_core.config import Config
@@ -38,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except Stopped as stop:
+        return 128 + stop.signal
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

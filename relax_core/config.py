@@ -28,6 +28,15 @@ class RunConfig:
 
 
 @dataclass
+class CheckpointConfig:
+    every: int | None = option(
+        None, "Steps between checkpoints; 0 saves only a run that is stopped. Default: five minutes' worth.", at_least=0
+    )
+    keep: int = option(2, "How many of the newest checkpoints stay.", at_least=1)
+    accept: list[str] = option([], "Keys, such as optim.lr, that may differ from those of the run being resumed.")
+
+
+@dataclass
 class LoraConfig:
     rank: int = option(0, "Adapter rank; 0 trains all weights.", at_least=0)
     alpha: float | None = option(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
@@ -36,7 +45,7 @@ class LoraConfig:
 
 @dataclass
 class ModelConfig:
-    path: str = option("???", "A checkpoint folder, or a model's name on the Hugging Face hub.")
+    path: str = option("???", "A checkpoint folder, local or s3://, or a model's name on the Hugging Face hub.")
     dtype: str | None = option(
         None, "Compute precision. Default: bfloat16 on GPU, float32 on CPU.", choices=("float32", "bfloat16")
     )
@@ -125,6 +134,7 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
     # Each of these holds a component's `name` and its options.
     task: dict[str, Any] = field(default_factory=dict)

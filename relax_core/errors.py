@@ -8,6 +8,17 @@ class UserError(Exception):
     """A mistake in the config, the data or the environment. The command exits with 2."""
 
 
+class DataError(UserError):
+    """A broken row, which every rank meets at once and before its step changes anything. The run saves, then stops."""
+
+
+class Stopped(Exception):
+    """A signal ended the run, which has been saved. The command exits with 128 plus the signal's number."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
 class RunError(Exception):
     """A run that started well cannot go on. The command exits with 1."""
 

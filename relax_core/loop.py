@@ -3,43 +3,63 @@
 import time
 from pathlib import Path
 
+from relax_core.checkpoints.saver import Saver
 from relax_core.config import Config
+from relax_core.determinism import seed_step
+from relax_core.errors import Stopped
 from relax_core.interfaces.task import Report, Task, Trainer
 from relax_core.job import Job
 from relax_core.progress import Progress
 from relax_core.run_folder import RunFolder
+from relax_core.stopping import StopRequest
 
 
 def train(config: Config) -> Path:
-    """Train, and return the folder of the final model."""
+    """Train, or go on with the run that run.dir holds, and return the folder of the final model."""
     job = Job(config)
-    folder = RunFolder(job)
     trainer = _task(job).prepare(job)
-    steps = config.steps
-    progress = Progress(steps, visible=job.ranks.is_first)
+    progress = Progress(config.steps, visible=job.ranks.is_first)
     progress.say("\n".join(_summary(job, trainer)))
-    folder.create()
+    with RunFolder(job, progress.say) as folder:
+        if folder.finished:
+            progress.say("This run is finished already. A larger run.steps takes it further.")
+        else:
+            with trainer.started():
+                folder.begin(trainer)
+                _run_steps(job, trainer, folder, progress)
+            folder.finish()
+    progress.say(f"The trained model is in {folder.model}")
+    return folder.model
+
+
+def _run_steps(job: Job, trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
+    config = job.config
 
     def evaluate_after(step: int) -> None:
+        seed_step(config.run.seed, step, job.ranks.rank)
         if (report := trainer.evaluate()).metrics:
             folder.write_evaluation(step, report)
             progress.evaluation(step, report.metrics)
 
-    with trainer.started():
-        evaluate_after(0)
-        for step in range(1, steps + 1):
+    with StopRequest(job.ranks) as stop, Saver(job, folder, trainer) as saver:
+        for step in range(folder.resumed_step + 1, config.steps + 1):
+            if (step - 1) % config.eval.every == 0:
+                evaluate_after(step - 1)
+            seed_step(config.run.seed, step, job.ranks.rank)
             started = time.perf_counter()
             report = trainer.step(step)
             report.metrics["time/step"] = time.perf_counter() - started
             folder.write_step(step, report)
             progress.step(step, report.metrics)
-            if step % config.eval.every == 0 and step < steps:
-                evaluate_after(step)
+            saver.after_step(step)
+            if signal := stop.agreed():
+                saver.save()
+                saver.wait()
+                progress.say(f"Stopped, and saved step {step}. The same command goes on from there.")
+                raise Stopped(signal)
         # First the model, so that nothing that goes wrong in the last evaluation can lose it.
-        model = folder.write_model(trainer)
-        evaluate_after(steps)
-    progress.say(f"The trained model is in {model}")
-    return model
+        folder.write_model(trainer)
+        evaluate_after(config.steps)
 
 
 def check(config: Config) -> list[str]:

@@ -3,12 +3,15 @@
 import atexit
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from relax_core.errors import RunError, UserError
 
 T = TypeVar("T")
 
@@ -18,6 +21,7 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
+    group: dist.ProcessGroup | None = None  # the default one, if None
 
     @classmethod
     def from_environment(cls) -> "Ranks":
@@ -45,8 +49,29 @@ class Ranks:
         if self.size == 1:
             return list(items)
         parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, list(items))
+        dist.all_gather_object(parts, list(items), self.group)
         return [item for part in parts for item in part]
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Run `function` on the first rank alone. Every rank gets its result, or its error."""
+        with self.failing_together():
+            result = [function()] if self.is_first else []
+        return self.gather(result)[0]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block ends in a UserError or a RunError on one rank, it does on all."""
+        errors: list[Exception] = []
+        try:
+            yield
+        except (UserError, RunError) as error:
+            errors.append(error)
+        if errors := errors + self.gather(errors):
+            raise errors[0]
+
+    def for_another_thread(self) -> "Ranks":
+        """The same ranks, on a connection of their own: two threads' calls have no common order."""
+        return replace(self, group=dist.new_group(backend="gloo")) if self.size > 1 else self
 
     def any(self, flag: bool) -> bool:
         return any(self.gather([flag]))

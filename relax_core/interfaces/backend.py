@@ -60,6 +60,17 @@ class Backend(ABC):
         """Each whole weight once, under the bridge's name, in compute precision, with adapters merged in."""
 
     @abstractmethod
+    def state(self) -> dict[str, Tensor]:
+        """The trained master weights and the optimizer's state, uncopied, under the same names at every call.
+
+        Each is a tensor that its holders have whole, or one that torch.distributed.checkpoint knows the shards of.
+        """
+
+    @abstractmethod
+    def restore(self, fill: Callable[[dict[str, Tensor]], None]) -> None:
+        """Have `fill` overwrite the tensors of `state`, and renew whatever is derived from them."""
+
+    @abstractmethod
     def export(self, folder: Path) -> None:
         """Write a checkpoint that the bridge loads, and any adapters in its folder `adapter`.
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from relax_core.interfaces.state import SavedState, State
     from relax_core.job import Job
     from relax_core.samples import Sample
 
@@ -49,6 +50,14 @@ class Trainer(ABC):
     @abstractmethod
     def evaluate(self) -> Report:
         """Measure the current weights on held-out rows. The report is empty if there are none."""
+
+    @abstractmethod
+    def state(self) -> State:
+        """What a checkpoint holds, between two steps. The tensors are the live ones, which the core copies."""
+
+    @abstractmethod
+    def restore(self, saved: SavedState) -> None:
+        """Take up a state that any number of ranks saved, after starting and before the first step."""
 
     @abstractmethod
     def export(self, folder: Path) -> None:

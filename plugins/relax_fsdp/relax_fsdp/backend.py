@@ -57,6 +57,9 @@ class FsdpBackend(Backend):
         self._reference = self._load_reference(head) if reference else None
         self._scorer = Scorer(self._model, head, compiles=job.compiles)
         self._layout = _lay_out(self._scorer, job)
+        trained = [name for name, weight in self._scorer.named_parameters() if weight.requires_grad]
+        names = (name.removeprefix("model.network.") for name in trained)
+        self._masters = dict(zip(names, self._layout.masters, strict=True))
         self._recomputes = False
         for block in self._model.blocks():
             block.forward = partial(self._run_block, block.forward)
@@ -108,6 +111,17 @@ class FsdpBackend(Backend):
         if self._adapters:
             return self._adapters.merged(self._whole)
         return ((name, self._whole(parameter)) for name, parameter in self._model.network.named_parameters())
+
+    def state(self) -> dict[str, Tensor]:
+        state = {}
+        for name, master in self._masters.items():
+            state[f"weights/{name}"] = master
+            state |= {f"{kind}/{name}": value for kind, value in self._optimizer.state[master].items()}
+        return state
+
+    def restore(self, fill: Callable[[dict[str, Tensor]], None]) -> None:
+        fill(self.state())
+        self._layout.after_update()
 
     def export(self, folder: Path) -> None:
         Export(self._job, self._model, self._layout, self._adapters, self._base_dtypes).write(folder)

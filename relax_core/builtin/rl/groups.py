@@ -63,6 +63,37 @@ def _without_bytes(value: Any) -> Any:
     return f"<{len(value)} bytes>" if isinstance(value, bytes) else value
 
 
+Completions = dict[tuple[int, int], Completion]  # by visit and member
+
+
+class Arrivals(Iterator[Group]):
+    """The groups of one submission, scored, in the order in which they finish."""
+
+    def __init__(self, groups: int) -> None:
+        self.replies: dict[tuple[int, int], Future[Completion]] = {}
+        self._left = groups
+        self._finished: SimpleQueue[Future[Callable[[], Group]]] = SimpleQueue()
+        self._places: dict[int, int] = {}
+
+    def __next__(self) -> Group:
+        if not self._left:
+            raise StopIteration
+        self._left -= 1
+        return self._finished.get().result()()
+
+    def add(self, visit: int, scored: Future[Callable[[], Group]]) -> None:
+        self._places[visit] = len(self._places)
+        self._finished.put(scored)
+
+    def completions(self) -> Completions:
+        """The replies that are finished so far, in their groups' order."""
+        done = [key for key, future in self.replies.items() if future.done()]
+        places = dict(self._places)
+        return {
+            key: self.replies[key].result() for key in sorted(done, key=lambda key: places.get(key[0], len(places)))
+        }
+
+
 class GroupSampler:
     def __init__(self, job: Job, engine: Engine, scoring: Scoring) -> None:
         self._job, self._engine, self._scoring = job, engine, scoring
@@ -70,31 +101,35 @@ class GroupSampler:
         # Keeps decoding to text off the engine's thread.
         self._dispatcher = ThreadPoolExecutor(1, "scoring")
 
-    def submit(self, visits: Sequence[tuple[int, Prompt]], sampling: Sampling, step: int) -> Iterator[Group]:
-        """Start sampling now. The iterator gives the groups, scored, in the order in which they finish."""
-        finished: SimpleQueue[Future[Callable[[], Group]]] = SimpleQueue()
+    def submit(
+        self, visits: Sequence[tuple[int, Prompt]], sampling: Sampling, step: int, known: Completions | None = None
+    ) -> Arrivals:
+        """Start sampling now. Replies in `known` are not sampled again, and finish in its order."""
+        arrivals, known = Arrivals(len(visits)), known or {}
 
-        def on_reply(done: Iterator[int], score: Callable[[], Callable[[], Group]], _: object) -> None:
+        def on_reply(visit: int, done: Iterator[int], score: Callable[[], Callable[[], Group]], _: object) -> None:
             if next(done) == sampling.replies:
-                finished.put(self._dispatcher.submit(score))
+                arrivals.add(visit, self._dispatcher.submit(score))
 
-        starts = [prompt.expanded(self._job.model.media) for _, prompt in visits]
-        requests = [
-            self._request(visit, start, member, sampling)
-            for (visit, _), start in zip(visits, starts, strict=True)
-            for member in range(sampling.replies)
-        ]
+        starts = {visit: prompt.expanded(self._job.model.media) for visit, prompt in visits}
+        keys = [(visit, member) for visit in starts for member in range(sampling.replies)]
+        requests = {key: self._request(key[0], starts[key[0]], key[1], sampling) for key in keys if key not in known}
         with ExitStack() as stack:
             if self._job.deterministic:
                 stack.enter_context(self.engine_paused())
-            futures = self._engine.submit(requests)
-            for index, visit in enumerate(visits):
-                members = futures[index * sampling.replies :][: sampling.replies]
-                callback = partial(on_reply, count(1), partial(self._score, *visit, starts[index], members, step))
+            futures = self._engine.submit(list(requests.values()))
+            arrivals.replies = {key: Future() for key in keys} | dict(zip(requests, futures, strict=True))
+            for visit, prompt in visits:
+                members = [arrivals.replies[visit, member] for member in range(sampling.replies)]
+                score = partial(self._score, visit, prompt, starts[visit], members, step)
+                callback = partial(on_reply, visit, count(1), score)
                 for future in members:
                     future.add_done_callback(callback)
+            for key, completion in known.items():
+                if key in arrivals.replies:
+                    arrivals.replies[key].set_result(completion)
         self._in_flight = [future for future in self._in_flight if not future.done()] + futures
-        return (finished.get().result()() for _ in visits)
+        return arrivals
 
     @contextmanager
     def engine_paused(self) -> Iterator[None]:

@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from relax_core.builtin.rl.groups import Group, GroupSampler, Sampling
+from relax_core.builtin.rl.buffer import decoded, encoded
+from relax_core.builtin.rl.groups import Arrivals, Completions, Group, GroupSampler, Sampling
 from relax_core.data.order import RowOrder
 from relax_core.data.prompts import Prompt
 from relax_core.interfaces.filter import GroupFilter
@@ -12,11 +14,17 @@ from relax_core.job import Job
 TRAINING_STREAM = 0
 
 
+class _Batch(NamedTuple):
+    step: int
+    first_visit: int
+    groups: Arrivals
+
+
 class Rollouts:
     def __init__(self, job: Job, sampler: GroupSampler, order: RowOrder[Prompt]) -> None:
         self._job, self._sampler, self._order = job, sampler, order
         self._config = job.config.rollout
-        self._ahead: deque[Iterator[Group]] = deque()
+        self._ahead: deque[_Batch] = deque()
 
     def for_step(self, step: int) -> Iterator[Group]:
         """This rank's groups, as they finish.
@@ -26,7 +34,7 @@ class Rollouts:
         last = min(step + self._config.staleness, self._job.config.steps)
         while (upcoming := step + len(self._ahead)) <= last:
             self._ahead.append(self._submit(upcoming))
-        return self._ahead.popleft()
+        return self._ahead.popleft().groups
 
     def refilled(self, groups: list[Group], keep: GroupFilter, step: int) -> tuple[list[Group], list[Group]]:
         """The groups to train on, and all that were sampled. A step runs short rather than refill for ever."""
@@ -36,11 +44,29 @@ class Rollouts:
             chosen = sorted(self._job.ranks.gather(passed))[:wanted]
             if len(chosen) == wanted or not refills_left:
                 break
-            sampled += self._submit(step)
+            sampled += self._submit(step).groups
         return [group for group in sampled if group.visit in chosen], sampled
 
-    def _submit(self, step: int) -> Iterator[Group]:
-        config = self._config
+    def state(self) -> dict[str, Any]:
+        """The place in the data, and all ranks' replies that wait for their step.
+
+        A deterministic run has finished them all. Any other samples the unfinished ones again when it resumes.
+        """
+        ahead = []
+        for step, first_visit, groups in self._ahead:
+            replies = [[*key, encoded(completion)] for key, completion in groups.completions().items()]
+            ahead.append({"step": step, "first_visit": first_visit, "replies": self._job.ranks.gather(replies)})
+        return {"visited": self._order.visited, "ahead": ahead}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for batch in state["ahead"]:
+            self._order.visited = batch["first_visit"]
+            known = {(visit, member): decoded(reply) for visit, member, reply in batch["replies"]}
+            self._ahead.append(self._submit(batch["step"], known))
+        self._order.visited = state["visited"]
+
+    def _submit(self, step: int, known: Completions | None = None) -> _Batch:
+        config, first_visit = self._config, self._order.visited
         visits = self._job.ranks.share(self._order.take(config.prompts_per_step))
         sampling = Sampling(TRAINING_STREAM, config.group_size, config.temperature, config.top_p)
-        return self._sampler.submit(visits, sampling, step)
+        return _Batch(step, first_visit, self._sampler.submit(visits, sampling, step, known))

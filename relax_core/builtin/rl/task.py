@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -25,6 +26,7 @@ from relax_core.interfaces.engine import EngineFactory
 from relax_core.interfaces.estimator import AdvantageEstimator
 from relax_core.interfaces.filter import GroupFilter
 from relax_core.interfaces.loss import PolicyLoss
+from relax_core.interfaces.state import MODEL_PART, SavedState, State
 from relax_core.interfaces.task import Preview, Report, Task, Trainer
 from relax_core.interfaces.weight_sync import WeightSync
 from relax_core.job import Job
@@ -164,8 +166,23 @@ class RlTrainer(Trainer):
     def evaluate(self) -> Report:
         return evaluate(self._job, self._sampler, self._held_out, self._version) if self._held_out else Report()
 
+    def state(self) -> State:
+        tensors = {part: backend.state() for part, backend in self._parts().items()}
+        return State(tensors, {"version": self._version, "rollouts": self._rollouts.state()})
+
+    def restore(self, saved: SavedState) -> None:
+        self._version = saved.values["version"]
+        with self._engine.paused():
+            for part, backend in self._parts().items():
+                backend.restore(partial(saved.read, part))
+            self._sync.push(self._policy.weights(), self._engine, self._version)
+        self._rollouts.restore(saved.values["rollouts"])
+
     def export(self, folder: Path) -> None:
         self._policy.export(folder)
+
+    def _parts(self) -> dict[str, Backend]:
+        return {MODEL_PART: self._policy} | ({"critic": self._critic} if self._critic else {})
 
     def _as_they_arrive(self, groups: Iterable[Group], seen: list[Group]) -> Iterator[list[Trajectory]]:
         for group in groups:

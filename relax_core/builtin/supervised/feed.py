@@ -13,10 +13,11 @@ from itertools import islice
 
 import torch
 
-from relax_core import RunError, UserError
+from relax_core import RunError
 from relax_core.builtin.supervised.rows import Parcel, RowEncoder
 from relax_core.builtin.supervised.splits import Address
 from relax_core.data.order import RowOrder
+from relax_core.errors import DataError
 from relax_core.modeling.packing import Packing
 
 PARCELS_PER_WORKER = 2
@@ -72,7 +73,7 @@ def feed(parcels: Parcels, indices: range, workers: int) -> Generator[Parcel]:
         while parcel := upcoming.result():
             upcoming = thread.submit(stage)
             if errors := ranks.gather([parcel.error] if parcel.error else []):
-                raise UserError(errors[0])
+                raise DataError(errors[0])
             yield parcel
 
 

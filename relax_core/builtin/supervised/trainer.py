@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from relax_core.builtin.supervised.splits import Address, Splits
 from relax_core.builtin.supervised.survey import may_have_media, tokenise_rows
 from relax_core.data.order import RowOrder
 from relax_core.interfaces.backend import BackendFactory
+from relax_core.interfaces.state import MODEL_PART, SavedState, State
 from relax_core.interfaces.task import Preview, Report, Trainer
 from relax_core.job import Job
 from relax_core.samples import Batch, Sample
@@ -128,6 +130,12 @@ class SupervisedTrainer(Trainer):
                 records[index][1].update(reply)
         records = sorted(self._ranks.gather(records), key=lambda record: record[0])
         return Report(self._means(sums)[0] | self._ranks.sum(counts), [record for _, record in records])
+
+    def state(self) -> State:
+        return State({MODEL_PART: self._backend.state()})
+
+    def restore(self, saved: SavedState) -> None:
+        self._backend.restore(partial(saved.read, MODEL_PART))
 
     def export(self, folder: Path) -> None:
         self._backend.export(folder)

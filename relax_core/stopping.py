@@ -1,0 +1,39 @@
+"""SIGTERM and Ctrl-C ask a run to save and stop after its step."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from typing import Any
+
+from relax_core.ranks import Ranks
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+NOTICE = b"Stopping after this step, to save it. Ctrl-C ends the run at once.\n"
+
+
+class StopRequest:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._signal = 0
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._receive) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def agreed(self) -> int:
+        """The signal that any rank has received, or 0. Every rank asks at once."""
+        return max(self._ranks.gather([self._signal]))
+
+    def _receive(self, number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        first, self._signal = not self._signal, number
+        if first and self._ranks.is_first:
+            with suppress(OSError):
+                os.write(2, NOTICE)  # The interrupted code may be inside print.
