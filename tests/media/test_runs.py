@@ -1,5 +1,6 @@
 import base64
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,16 @@ def test_a_rank_with_images_and_a_rank_with_text_train_as_one_rank_does(train, s
         assert shared.series(name) == pytest.approx(alone.series(name), rel=1e-3)
     before, after = (subject().plain_network(folder).model.visual for folder in (None, shared.folder / "model"))
     assert all(map(torch.equal, before.parameters(), after.parameters())) != towers
+
+
+def test_a_pair_about_an_image_starts_with_no_preference(train, tmp_path, rows):
+    pairs = [row | {"chosen": row["answer"], "rejected": "no idea"} for row in rows]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    first, second = train(*SFT, "task.name=dpo", "task.batch_size=4", f"data.path={tmp_path}/pairs.jsonl").series(
+        "loss"
+    )
+    assert first == pytest.approx(math.log(2), abs=1e-4)
+    assert second < first
 
 
 def test_data_workers_change_nothing(train):
