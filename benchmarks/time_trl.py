@@ -40,6 +40,7 @@ def main() -> None:
             if on_gpu:
                 torch.cuda.synchronize()
             stepped_at.append(time.time())
+            trainer.generation_config.max_new_tokens = workload["max_reply_tokens"]
             print(f"step {len(stepped_at)}: {tokens[-1]} reply tokens", flush=True)
 
     replies = workload["prompts_per_step"] * workload["group_size"]
@@ -53,10 +54,13 @@ def main() -> None:
             model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
             save_strategy="no", logging_strategy="no", report_to="none", disable_tqdm=True,
         )  # fmt: skip
-        GRPOTrainer(
+        trainer = GRPOTrainer(
             model=str(args.folder / "model"), reward_funcs=score, args=config,
             train_dataset=Dataset.from_list(rows), callbacks=[Clock()],
-        ).train()  # fmt: skip
+        )  # fmt: skip
+        # TRL compiles nothing, so short replies warm it up as well as a step of minutes would.
+        trainer.generation_config.max_new_tokens = 16
+        trainer.train()
     report(psutil.Process().create_time(), stepped_at, tokens)
 
 
