@@ -27,13 +27,15 @@ class Encoder:
 
     def whole(self, conversation: Conversation) -> Sample:
         """For a head that reads the last token. One more token follows, and marks the place by being trained."""
+        if conversation.media:
+            raise UserError("it holds media, but classifiers and reward models read only text.")
         if conversation.messages[-1]["role"] == "assistant" and (samples := self._encode(conversation)):
             ids = samples[-1].ids
         else:
             ids = prompt_ids(self.model.tokenizer, conversation, templated=conversation.form == "chat")
         # transformers' classifiers skip trailing padding, which may be the same token as EOS.
         ids = np.append(ids[: np.flatnonzero(ids != self.pad_id).max(initial=0) + 1], np.int32(self.pad_id))
-        return self._with_media(Sample(ids, np.arange(len(ids)) == len(ids) - 1), conversation.media)
+        return Sample(ids, np.arange(len(ids)) == len(ids) - 1)
 
     def class_head(self, names: Sequence[str], problem: str) -> Head:
         tokenizer = self.model.tokenizer
