@@ -11,7 +11,7 @@ from relax_core.builtin.supervised.rows import RowEncoder
 from relax_core.builtin.supervised.splits import Address
 
 # Training starts after this much of each file is tokenised, which takes seconds. A media part counts as its cost.
-START_BYTES, MEDIA_BYTES = 4 * 2**20, 2**17
+START_BYTES, MEDIA_BYTES = 2 * 2**20, 2**17
 # Past this many rows, finding out that none has media takes longer than building the towers.
 MEDIA_SCAN_ROWS = 100_000
 
