@@ -90,7 +90,7 @@ def _source(value: Any, record: Record) -> str | bytes:
     elif re.match(r"\w+://", value):
         return value
     is_data_url = value.startswith("data:")
-    path = "" if is_data_url else os.path.join(record.folder.absolute(), os.path.expanduser(value))
+    path = "" if is_data_url else os.path.join(record.folder, os.path.expanduser(value))
     if not is_data_url and (not BASE64.fullmatch(value) or os.path.exists(path)):
         return path
     try:

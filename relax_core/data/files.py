@@ -10,19 +10,24 @@ from typing import BinaryIO
 
 from relax_core.data import hub
 from relax_core.errors import UserError
+from relax_core.storage import cache, s3
 
 
 @dataclass(frozen=True)
 class DataFile:
     """A file as it was when it was found."""
 
-    name: Path  # as the user wrote it
+    name: str  # as the user wrote it
     path: Path
     stamp: tuple[int, int]
 
     @property
     def suffix(self) -> str:
-        return self.name.suffix.lower()
+        return Path(self.name).suffix.lower()
+
+    @property
+    def folder(self) -> Path | str:
+        return self.name.rpartition("/")[0] if s3.is_s3(self.name) else self.path.parent
 
     def place(self, row: int) -> str:
         return f"{self.name}, row {row}"
@@ -42,23 +47,27 @@ class DataFile:
 
 
 def find_files(path: str, suffixes: Collection[str]) -> tuple[DataFile, ...]:
-    """The files of a name, a glob or a hub dataset, sorted."""
+    """The files of a name, a glob or a hub dataset, sorted. Names and globs may be on S3."""
+    objects = {item.url: item for item in s3.matching(path)} if s3.is_s3(path) else {}
+    names = sorted(objects, key=Path) if s3.is_s3(path) else [str(name) for name in sorted(_local(path, suffixes))]
+    if not names:
+        raise UserError(f"There is no data file {path}.")
+    for name in names:
+        if Path(name).suffix.lower() not in suffixes:
+            raise UserError(f"{name}: a data file's name must end in one of {', '.join(suffixes)}.")
+    paths = [cache.local_file(objects[name]) if objects else Path(name).absolute() for name in names]
+    return tuple(DataFile(name, path, _stamp(path)) for name, path in zip(names, paths, strict=True))
+
+
+def _local(path: str, suffixes: Collection[str]) -> list[Path]:
     local = os.path.expanduser(path)
     if os.path.isdir(local):
         raise UserError(f"{path} is a folder. Name a file, or several with a glob such as {Path(path, '*.jsonl')}.")
     if os.path.isfile(local):
-        names = [Path(local)]
-    elif hub.names_dataset(path, suffixes):
-        names = hub.download(path, suffixes)
-    else:
-        names = [Path(name) for name in glob.glob(local, recursive=True) if os.path.isfile(name)]
-    if not names:
-        raise UserError(f"There is no data file {path}.")
-    files = tuple(DataFile(name, name.absolute(), _stamp(name)) for name in sorted(names))
-    for file in files:
-        if file.suffix not in suffixes:
-            raise UserError(f"{file.name}: a data file's name must end in one of {', '.join(suffixes)}.")
-    return files
+        return [Path(local)]
+    if hub.names_dataset(path, suffixes):
+        return hub.download(path, suffixes)
+    return [Path(name) for name in glob.glob(local, recursive=True) if os.path.isfile(name)]
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -54,7 +54,7 @@ class Index:
         unread = map(Entry._make, self.entries(rows).tolist())
         for owner, run in itertools.groupby(owners.tolist()):
             file, entries = self._files[owner], [next(unread) for _ in run]
-            folder = file.path.parent
+            folder = file.folder
             for entry, columns in zip(entries, self._readers[owner].read(entries), strict=True):
                 yield Record(file.place(entry.number), columns, folder)
 

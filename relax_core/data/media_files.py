@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from relax_core.errors import UserError
+from relax_core.storage import cache, s3
 
 Source = str | bytes
 Size = tuple[int, int]  # width, height
@@ -103,7 +104,10 @@ def _image(file: BinaryIO) -> Iterator[Image.Image]:
 @contextmanager
 def _opened(source: Source, noun: str) -> Iterator[BinaryIO]:
     try:
-        if isinstance(source, bytes) or "://" in source:
+        if isinstance(source, str) and s3.is_s3(source):
+            with cache.local_file(s3.named(source)).open("rb") as file:
+                yield file
+        elif isinstance(source, bytes) or "://" in source:
             yield io.BytesIO(source if isinstance(source, bytes) else _download(source))
         else:
             with open(source, "rb") as file:

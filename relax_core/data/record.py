@@ -12,7 +12,7 @@ from relax_core.errors import UserError
 class Record(NamedTuple):
     place: str  # file and row, for messages
     columns: dict[str, Any]
-    folder: Path  # where relative media paths start
+    folder: Path | str  # where relative media paths start, which may be on S3
 
     def get(self, key: str) -> Any:
         """A column's value, or None. Dots reach into objects."""

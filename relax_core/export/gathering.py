@@ -34,7 +34,8 @@ def write_on_first_rank(
 ) -> None:
     """Every rank calls this. Each time `write` reads a weight, all of them run `whole` on its name."""
     if not ranks.is_first:
-        while asked := ranks.gather([]):
+        nothing: list[str] = []
+        while asked := ranks.gather(nothing):
             whole(*asked)
         return
 

@@ -8,15 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from relax_core.errors import UserError
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from relax_core.interfaces.bridge import LanguageModel
     from relax_core.job import Job
     from relax_core.modeling.heads import Head
     from relax_core.modeling.packing import MicroBatch, Packing
     from relax_core.samples import Batch, Sample
+
+ADAPTER_FOLDER = "adapter"
 
 # From the head's named outputs, shaped like the batch's mask, to the micro-batch's summed loss.
 Objective = Callable[[dict[str, "Tensor"], "Batch"], "Tensor"]
@@ -72,7 +77,7 @@ class Backend(ABC):
 
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Write a checkpoint that the bridge loads, and any adapters in its folder `adapter`.
+        """Write a checkpoint that the bridge loads, and any adapters in its `ADAPTER_FOLDER`.
 
         Trained weights are saved in compute precision, or in the base's where that holds more.
         """
@@ -86,3 +91,12 @@ class BackendFactory(ABC):
 
         With `reference`, an objective also gets each output of the starting weights, as "reference/NAME".
         """
+
+    def export_saved(
+        self, job: Job, model: LanguageModel, read: Callable[[str], Tensor], folder: Path, *, adapter: bool
+    ) -> None:
+        """In one process, write what `Backend.export` would have when a checkpoint was saved: the model or its adapter.
+
+        `model` is the base, newly loaded. `read` gives a whole float32 tensor of `Backend.state` by its name.
+        """
+        raise UserError("This run's backend exports only the final model.")

@@ -1,0 +1,1 @@
+"""Models, data and runs on S3."""
