@@ -3,12 +3,14 @@
 import os
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from relax_core.ranks import Ranks
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PATIENCE_SECONDS = 2
 NOTICE = b"Stopping after this step, to save it. Ctrl-C ends the run at once.\n"
 
 
@@ -37,3 +39,31 @@ class StopRequest:
         if first and self._ranks.is_first:
             with suppress(OSError):
                 os.write(2, NOTICE)  # The interrupted code may be inside print.
+
+
+@contextmanager
+def when_slow_to_stop(action: Callable[[], None]) -> Iterator[None]:
+    """Run `action` on another thread if the block goes on for long after SIGTERM, since SIGKILL tends to follow.
+
+    A handler would not do: it waits for the main thread, which may be in a collective with a rank that is gone.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    (reader, writer), left = os.pipe(), threading.Event()
+
+    def watch() -> None:
+        with open(reader, "rb", buffering=0) as signals:
+            while received := signals.read(1):
+                if received[0] == signal.SIGTERM and not left.wait(PATIENCE_SECONDS):
+                    action()
+
+    os.set_blocking(writer, False)
+    before = signal.set_wakeup_fd(writer)
+    threading.Thread(target=watch, name="rescue", daemon=True).start()
+    try:
+        yield
+    finally:
+        left.set()
+        signal.set_wakeup_fd(before)
+        os.close(writer)

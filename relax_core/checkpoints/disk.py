@@ -31,9 +31,9 @@ def writing(what: object) -> Iterator[None]:
         ) from error
 
 
-def write_whole(path: Path, blocks: Iterable[Any]) -> Checksum:
-    """The file gets its name only once all of it is on the disk."""
-    unfinished, digest = path.with_name(f".{path.name}.{os.urandom(4).hex()}"), xxhash.xxh3_128()
+def write_whole(path: Path, blocks: Iterable[Any], *, rank: int = 0) -> Checksum:
+    """The file gets its name only once all of it is on the disk. Several ranks may write the same one."""
+    unfinished, digest = path.with_name(f".{path.name}.{rank}"), xxhash.xxh3_128()
     try:
         with unfinished.open("wb") as file:
             for block in blocks:

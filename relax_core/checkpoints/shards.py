@@ -25,6 +25,7 @@ DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL",
 }  # fmt: skip
+DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 Shapes = dict[str, list[int]]
 
@@ -75,6 +76,7 @@ class ShardReader(dcp.StorageReader):
                     name, _, offsets = key.rpartition("@")
                     start, sizes = json.loads(f"[{offsets}]"), file.get_slice(key).get_shape()
                     self._stored[name].chunks.append(dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(sizes)))
+                    self._stored[name].properties.dtype = DTYPES_BY_NAME[file.get_slice(key).get_dtype()]
                     self._homes[key] = path
 
     def incomplete(self) -> list[str]:
@@ -86,9 +88,16 @@ class ShardReader(dcp.StorageReader):
         ]
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Each rank reads what it holds, and asks no other."""
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load(dict(tensors), storage_reader=self, no_dist=True)  # Each rank reads what it holds.
+            dcp.load(dict(tensors), storage_reader=self, planner=planner, no_dist=True)
+
+    def whole(self, name: str) -> Tensor:
+        tensor = torch.empty(self._stored[name].size, dtype=self._stored[name].properties.dtype)
+        self.load({name: tensor})
+        return tensor
 
     def read_metadata(self) -> dcp.Metadata:
         return dcp.Metadata(dict(self._stored))

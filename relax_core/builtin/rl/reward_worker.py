@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import signal
 import subprocess
 import traceback
 from collections.abc import Mapping, Sequence
@@ -32,7 +33,10 @@ class PartScore:
 def main(descriptor: int) -> None:
     """Load the rewards, then score on the main thread, where a reward may use signals."""
     # The trainer holds the other end of stdin. A thread could not watch it: code stuck in C keeps the GIL.
-    _watchdog = subprocess.Popen(["/bin/sh", "-c", f"read _; kill -s KILL -- -{os.getpid()}"])
+    _watchdog = subprocess.Popen(["/bin/sh", "-c", f"trap '' TERM; read _; kill -s KILL -- -{os.getpid()}"])
+    # A scheduler sends SIGTERM to every process, and the trainer then needs its step scored to the end.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # The trainer's stdout may be JSON, which a reward's prints would break.
     os.set_inheritable(descriptor, False)
