@@ -23,7 +23,7 @@ def main() -> None:
             "train", f"model.path={folder / 'model'}", f"data.path={folder / 'prompts.jsonl'}", f"run.dir={run}",
             f"reward.name={Path(__file__).with_name('rewards.py')}:checksum", "optim.lr=1e-9", "run.steps=6",
             f"rollout.prompts_per_step={workload['prompts_per_step']}", f"rollout.group_size={workload['group_size']}",
-            f"rollout.max_tokens={workload['max_reply_tokens']}", *overrides,
+            f"rollout.max_tokens={workload['max_reply_tokens']}", "checkpoint.every=0", *overrides,
         ])  # fmt: skip
         if code:
             sys.exit(code)

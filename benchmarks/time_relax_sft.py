@@ -22,7 +22,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as run:
         code = relax([
             "train", "task.name=sft", f"model.path={folder / 'model'}", f"data.path={folder / 'chats.jsonl'}",
-            f"run.dir={run}", "task.batch_size=128", "run.steps=21", *overrides,
+            f"run.dir={run}", "task.batch_size=128", "run.steps=21", "checkpoint.every=0", *overrides,
         ])  # fmt: skip
         if code:
             sys.exit(code)
