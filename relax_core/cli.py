@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relax_core.errors import RunError, Stopped, UserError
+from relax_core.orphans import end_with_launcher
 
 if TYPE_CHECKING:
     from relax_core.config import Config
@@ -21,6 +22,7 @@ COMPILE_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    end_with_launcher()
     parser = _parser()
     # argparse leaves over the settings that follow a flag.
     parsed, rest = parser.parse_known_args(arguments)
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        parsed.command(parsed)
+        return parsed.command(parsed) or 0
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -45,7 +47,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,6 +64,17 @@ def _parser() -> argparse.ArgumentParser:
     commands.choices["data"].add_argument("--json", action="store_true", help="print a line of JSON for every row")
     commands.choices["data"].add_argument("--rows", type=int, help="stop after this many (default: 5; all with --json)")
     commands.choices["eval"].add_argument("--predictions", metavar="FILE", help="write each row's result as JSONL")
+    sub = commands.add_parser("compare", help="exit with 0 if two runs are equal, else name the first difference")
+    sub.add_argument("runs", nargs=2, metavar="RUN", help="a run folder")
+    sub.set_defaults(command=_compare)
+    sub = commands.add_parser("export", help="write a run's model as a folder that transformers loads")
+    sub.add_argument("run", metavar="RUN", help="a run's folder")
+    sub.add_argument("out", metavar="OUT", help="the folder to write")
+    sub.add_argument("settings", nargs="*", metavar="key=value", help="such as model.path, if the base has moved")
+    form = sub.add_mutually_exclusive_group()
+    form.add_argument("--adapter", action="store_true", help="write a LoRA run's peft adapter, not the merged model")
+    form.add_argument("--float32", action="store_true", help="do not round trained weights to the compute precision")
+    sub.set_defaults(command=_export)
     sub = commands.add_parser("hooks", help="list the installed components")
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub.set_defaults(command=_hooks)
@@ -84,11 +96,25 @@ def _config(settings: list[str]) -> Config:
     return load_config(None, settings)
 
 
-def _train(parsed: argparse.Namespace) -> None:
+def _train(parsed: argparse.Namespace) -> int:
     config = _config(parsed.settings)
+    if config.run.ranks and "RANK" not in os.environ:
+        from relax_core.launcher import Launcher
+
+        return Launcher(config, ["train", *parsed.settings]).run()
     from relax_core.loop import train
 
     train(config)
+    return 0
+
+
+def _compare(parsed: argparse.Namespace) -> int:
+    from relax_core.compare import first_difference
+    from relax_core.storage.runs import readable_run
+
+    difference = first_difference(*map(readable_run, parsed.runs))
+    print(f"The runs first differ at {difference}" if difference else "The weights, rollouts and metrics are equal.")
+    return 1 if difference else 0
 
 
 def _check(parsed: argparse.Namespace) -> None:
@@ -112,12 +138,14 @@ def _data(parsed: argparse.Namespace) -> None:
 
 
 def _evaluate(parsed: argparse.Namespace) -> None:
+    from relax_core.storage.runs import readable_run
+
     settings = parsed.settings
-    if settings and (run := Path(settings[0])).is_dir():
+    if settings and (run := readable_run(settings[0], "config.yaml", "model")).is_dir():
         settings = [str(run / "config.yaml"), f"model.path={json.dumps(str(run / 'model'))}", *settings[1:]]
     config = _config(settings)
     from relax_core.loop import evaluate
-    from relax_core.run_folder import write_lines
+    from relax_core.run_logs import write_lines
 
     output = Path(parsed.predictions) if parsed.predictions else None
     if output and (output.exists() or not output.parent.is_dir()):
@@ -127,6 +155,13 @@ def _evaluate(parsed: argparse.Namespace) -> None:
         print(json.dumps(report.metrics, indent=2))
         if output:
             write_lines(output, "x", report.records)
+
+
+def _export(parsed: argparse.Namespace) -> None:
+    from relax_core.export.command import export
+
+    source = export(parsed.run, parsed.out, parsed.settings, adapter=parsed.adapter, float32=parsed.float32)
+    print(f"Wrote {parsed.out} from {source}.")
 
 
 def _hooks(parsed: argparse.Namespace) -> None:

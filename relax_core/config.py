@@ -18,13 +18,15 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 @dataclass
 class RunConfig:
-    dir: str = option("runs/default", "Folder for the run's config, metrics, rollouts and model.")
+    dir: str = option("runs/default", "Folder, local or s3://, for the run's config, metrics, rollouts and model.")
     steps: int | None = option(None, "Training steps. Default: 100 in RL, else one pass over the data.", at_least=1)
     epochs: float | None = option(None, "Passes over the data, in place of run.steps.", above=0)
     seed: int = option(0, "Seeds the data order, sampling and new weights.", at_least=0, at_most=2**63 - 1)
     deterministic: bool | None = option(
-        None, "Fix which weights sample each batch of an async run. Default: on CPU, and not on GPU."
+        None, "Repeat bit for bit, at some cost on GPU and in async runs. Default: on CPU, and not on GPU."
     )
+    ranks: int | None = option(None, "Start this many processes here, and start them again if one fails.", at_least=1)
+    timeout: float = option(1800.0, "A rank that keeps the others waiting for this many seconds has hung.", above=0)
 
 
 @dataclass

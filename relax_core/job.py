@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +10,20 @@ import torch
 
 from relax_core.config import Config
 from relax_core.config_parser import parse_options
+from relax_core.determinism import choose_gpu_kernels
 from relax_core.errors import UserError
-from relax_core.interfaces.bridge import LanguageModel, MediaSettings, ModelBridge, ModelInfo, read_model_config
+from relax_core.interfaces.bridge import (
+    Classes,
+    LanguageModel,
+    MediaSettings,
+    ModelBridge,
+    ModelInfo,
+    read_model_config,
+)
 from relax_core.interfaces.dialect import LossMaskDialect
 from relax_core.ranks import Ranks
 from relax_core.registry import Registry
+from relax_core.storage import cache, s3
 
 
 class Job:
@@ -22,14 +32,20 @@ class Job:
     def __init__(self, config: Config, registry: Registry | None = None) -> None:
         self.config = config
         self.registry = registry or Registry()
-        self.ranks = Ranks.from_environment()
+        self.ranks = Ranks.from_environment(timedelta(seconds=config.run.timeout))
         self.device = self.ranks.device
         self.on_gpu = self.device.type == "cuda"
         self.dtype: torch.dtype = getattr(torch, config.model.dtype or ("bfloat16" if self.on_gpu else "float32"))
         self.compiles = self.on_gpu and config.model.compile
         self.deterministic = not self.on_gpu if config.run.deterministic is None else config.run.deterministic
+        if self.on_gpu:
+            choose_gpu_kernels(repeatable=self.deterministic)
         # A task whose data has media sets this before any model loads. Without it, no tower is built.
         self.uses_media = False
+        # Set when the model is loaded as a classifier. Checkpoints record both, so that an export needs no data.
+        self.classes: Classes | None = None
+        # A backend sets this if every shard is on several ranks. Those that survive a failure then save the run.
+        self.has_replicas = False
 
     def component(self, kind: str, default: str | None = None) -> Any:
         """The component that the config's section `kind` names; None if neither it nor `default` names one."""
@@ -59,19 +75,30 @@ class Job:
         return installed[0] if len(installed) == 1 and not self.registry.broken else "fsdp"
 
     @cached_property
+    def model_path(self) -> str:
+        """What a bridge opens: model.path, or its local copy if that is on S3."""
+        path = self.config.model.path
+        return str(cache.local_model(path)) if s3.is_s3(path) else path
+
+    @cached_property
     def bridge(self) -> ModelBridge:
-        model_type = read_model_config(self.config.model.path).get("model_type")
+        model_type = read_model_config(self.model_path).get("model_type")
         return self.component("bridge", model_type if model_type in self.registry.names("bridge") else "hf")
 
     @cached_property
     def model(self) -> ModelInfo:
-        info, data = self.bridge.inspect(self.config.model.path), self.config.data
+        info, data = self.bridge.inspect(self.model_path), self.config.data
         settings = MediaSettings(data.min_pixels, data.max_pixels, self.dtype)
         return dataclasses.replace(info, media=info.media.configured(settings)) if info.media else info
 
     def load_model(self) -> LanguageModel:
         """A new copy, which has towers only if the data has media."""
-        return (self.bridge.load_with_media if self.uses_media else self.bridge.load)(self.config.model.path)
+        return (self.bridge.load_with_media if self.uses_media else self.bridge.load)(self.model_path)
+
+    def model_form(self) -> dict[str, Any]:
+        """As JSON: what the data and the device, rather than the config, decided about the model."""
+        classes = dataclasses.asdict(self.classes) if self.classes else None
+        return {"dtype": str(self.dtype).removeprefix("torch."), "uses_media": self.uses_media, "classes": classes}
 
     @cached_property
     def dialect(self) -> LossMaskDialect | None:

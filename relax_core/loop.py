@@ -11,7 +11,7 @@ from relax_core.interfaces.task import Report, Task, Trainer
 from relax_core.job import Job
 from relax_core.progress import Progress
 from relax_core.run_folder import RunFolder
-from relax_core.stopping import StopRequest
+from relax_core.stopping import StopRequest, when_slow_to_stop
 
 
 def train(config: Config) -> Path:
@@ -28,7 +28,7 @@ def train(config: Config) -> Path:
                 folder.begin(trainer)
                 _run_steps(job, trainer, folder, progress)
             folder.finish()
-    progress.say(f"The trained model is in {folder.model}")
+    progress.say(f"The trained model is in {folder.model_address}")
     return folder.model
 
 
@@ -41,7 +41,7 @@ def _run_steps(job: Job, trainer: Trainer, folder: RunFolder, progress: Progress
             folder.write_evaluation(step, report)
             progress.evaluation(step, report.metrics)
 
-    with StopRequest(job.ranks) as stop, Saver(job, folder, trainer) as saver:
+    with StopRequest(job.ranks) as stop, Saver(job, folder, trainer) as saver, when_slow_to_stop(saver.rescue):
         for step in range(folder.resumed_step + 1, config.steps + 1):
             if (step - 1) % config.eval.every == 0:
                 evaluate_after(step - 1)

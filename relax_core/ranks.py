@@ -1,4 +1,4 @@
-"""The processes of a run: one by default, several under torchrun."""
+"""The processes of a run: one by default, several with run.ranks or under torchrun."""
 
 import atexit
 import os
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -21,10 +22,11 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
+    timeout: timedelta | None = None  # for every call that waits for another rank
     group: dist.ProcessGroup | None = None  # the default one, if None
 
     @classmethod
-    def from_environment(cls) -> "Ranks":
+    def from_environment(cls, timeout: timedelta | None = None) -> "Ranks":
         device = torch.device("cpu")
         if torch.cuda.is_available():
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -32,9 +34,9 @@ class Ranks:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(0, 1, device)
         if not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
             atexit.register(dist.destroy_process_group)
-        return cls(dist.get_rank(), dist.get_world_size(), device)
+        return cls(dist.get_rank(), dist.get_world_size(), device, timeout)
 
     @property
     def is_first(self) -> bool:

@@ -2,11 +2,8 @@
 
 import fcntl
 import json
-import math
-import os
-import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -18,10 +15,12 @@ from relax_core.config_parser import dump_config
 from relax_core.errors import UserError
 from relax_core.interfaces.task import Report, Trainer
 from relax_core.job import Job
+from relax_core.run_logs import EVALUATIONS, METRICS, ROLLOUTS, RunLogs
+from relax_core.storage.mirror import Mirror
+from relax_core.storage.runs import working_folder
+from relax_core.storage.s3 import is_s3
 
-CONFIG, METRICS, EVALUATIONS, ROLLOUTS, MODEL = "config.yaml", "metrics.jsonl", "eval.jsonl", "rollouts", "model"
-STATUS, LOCK = "status.json", ".lock"
-RECORDS = {METRICS: "step", EVALUATIONS: "eval"}  # how each log's files in ROLLOUTS begin
+CONFIG, MODEL, STATUS, LOCK = "config.yaml", "model", "status.json", ".lock"
 
 
 class RunFolder:
@@ -29,21 +28,27 @@ class RunFolder:
 
     def __init__(self, job: Job, say: Callable[[str], None]) -> None:
         self._job, self._ranks, self._say = job, job.ranks, say
-        self.path = Path(job.config.run.dir).expanduser()
+        self._mirror = Mirror(job.config.run.dir) if is_s3(job.config.run.dir) else None
+        self.path = working_folder(job.config.run.dir)
         self.model = self.path / MODEL
+        self.model_address = f"{self._mirror.url}/{MODEL}" if self._mirror else str(self.model)
         self.checkpoints = CheckpointStore(self.path, job.ranks)
         self._held = ExitStack()
         self._status: dict[str, Any] = {}
-        self._unsynced: list[Path] = []
+        self._logs = RunLogs(self.path)
 
     def __enter__(self) -> "RunFolder":
         """Checks that the command fits what the folder holds. Nothing is cut back or overwritten yet."""
         with ExitStack() as self._held:
             self._status = self._ranks.on_first(self._claim)
-            self.identity = self._ranks.on_first(lambda: identify(self._job.config))
+            if self._mirror:
+                self._mirror.require_shared(self._ranks)
+            self.identity = self._ranks.on_first(lambda: identify(self._job.config, self._job.model_path))
             self._checkpoint = self.checkpoints.newest(self._say)
             self.resumed_step = self._checkpoint.step if self._checkpoint else 0
             self.finished = self._ranks.on_first(self._check)
+            if self.finished:  # Its last upload may have been cut short.
+                self._write(self.path, lambda: self._upload(model=True))
             self._held = self._held.pop_all()
         return self
 
@@ -56,12 +61,13 @@ class RunFolder:
             trainer.restore(self._checkpoint)
             self._say(f"Resuming after step {self.resumed_step}, from {self._checkpoint.path}")
         self._write(self.path, self._cut_back)
+        self._write(self.path, self._upload)
 
     def write_step(self, step: int, report: Report) -> None:
-        self._write(self.path / METRICS, lambda: self._log(METRICS, step, report))
+        self._write(self.path / METRICS, lambda: self._logs.write(METRICS, step, report))
 
     def write_evaluation(self, step: int, report: Report) -> None:
-        self._write(self.path / EVALUATIONS, lambda: self._log(EVALUATIONS, step, report))
+        self._write(self.path / EVALUATIONS, lambda: self._logs.write(EVALUATIONS, step, report))
 
     def write_model(self, trainer: Trainer) -> None:
         """The folder gets its name only once it is whole."""
@@ -88,23 +94,29 @@ class RunFolder:
 
     def publish(self, unpublished: Path, step: int, files: Mapping[str, disk.Checksum]) -> None:
         """Every checkpoint is published here: on the first rank, in the background, and one at a time."""
-        self._sync_logs()
+        self._logs.sync()  # A checkpoint must not outlast the lines that lead up to it.
         self.checkpoints.publish(unpublished, step, files)
         self._set_status("saved")
+        self._upload()
         self.checkpoints.rotate(self._job.config.checkpoint.keep)
+        self._upload()
 
     def expect_corrected_data(self) -> None:
         self._write(self.path / STATUS, lambda: self._set_status("stopped by data"))
+        self._write(self.path, self._upload)
 
     def finish(self) -> None:
-        self._write(self.path, self._sync_logs)
+        self._write(self.path, self._logs.sync)
         self._write(self.path / STATUS, lambda: self._set_status("finished"))
+        self._write(self.path, lambda: self._upload(model=True))
 
     def _claim(self) -> dict[str, Any]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = self._held.enter_context((self.path / LOCK).open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system releases it however the run ends.
+            if self._mirror:
+                self._mirror.pull()
             self.checkpoints.publish_rescued()
         except BlockingIOError:
             raise UserError(f"run.dir: another run is using {self.path}. Stop it, or choose another folder.") from None
@@ -147,28 +159,8 @@ class RunFolder:
             self._set_status("saved" if self._checkpoint else "started")
         disk.write_whole(self.path / CONFIG, [dump_config(self._job.config).encode()])
         self.checkpoints.tidy()
-        (self.path / ROLLOUTS).mkdir(exist_ok=True)
-        (self.path / METRICS).touch()
-        # A step is saved before it is evaluated.
-        for log, last in ((METRICS, self.resumed_step), (EVALUATIONS, self.resumed_step - 1)):
-            _truncate_after(last, self.path / log)
-            for path in (self.path / ROLLOUTS).iterdir():
-                if (match := re.fullmatch(rf"{RECORDS[log]}-(\d+)\.jsonl", path.name)) and int(match[1]) > last:
-                    path.unlink()
-
-    def _log(self, log: str, step: int, report: Report) -> None:
-        if report.records:
-            write_lines(path := self.path / ROLLOUTS / f"{RECORDS[log]}-{step:06d}.jsonl", "w", report.records)
-            self._unsynced.append(path)
-        metrics = {name: value if math.isfinite(value) else None for name, value in report.metrics.items()}
-        write_lines(self.path / log, "a", [{"step": step, **metrics}])
-
-    def _sync_logs(self) -> None:
-        """A checkpoint must not outlast the lines that lead up to it."""
-        records = [self._unsynced.pop(0) for _ in range(len(self._unsynced))]
-        for path in (*records, *(self.path / name for name in (METRICS, EVALUATIONS, ROLLOUTS)), self.path):
-            with suppress(FileNotFoundError):
-                disk.sync(path)
+        self.checkpoints.rotate(self._job.config.checkpoint.keep)
+        self._logs.cut_back(self.resumed_step)
 
     def _set_status(self, stage: str) -> None:
         status = {"stage": stage, "steps": self._job.config.steps, "identity": self.identity}
@@ -176,22 +168,9 @@ class RunFolder:
             disk.write_whole(self.path / STATUS, [json.dumps(status, indent=1).encode()])
             self._status = status
 
+    def _upload(self, *, model: bool = False) -> None:
+        if self._mirror:
+            self._mirror.push(model=model)
+
     def _write(self, what: Path, write: Callable[[], None]) -> None:
         self._ranks.on_first(disk.writing(what)(write))
-
-
-def write_lines(path: Path, mode: str, objects: Iterable[Mapping[str, Any]]) -> None:
-    with path.open(mode, encoding="utf-8") as file:
-        file.writelines(json.dumps(item, default=str) + "\n" for item in objects)
-
-
-def _truncate_after(step: int, log: Path) -> None:
-    """A line that a kill tore goes too."""
-    if log.exists():
-        kept = 0
-        with log.open("rb") as lines, suppress(ValueError):
-            for line in lines:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                kept += len(line)
-        os.truncate(log, kept)

@@ -33,10 +33,10 @@ MODEL_FILES = (
 )
 
 
-def identify(config: Config) -> dict[str, Any]:
+def identify(config: Config, model_path: str) -> dict[str, Any]:
     """As JSON. A key in "contents" names files, and is judged by what they hold."""
     settings = _settings(config)
-    contents = {MODEL_KEY: model_hash(config.model.path)}
+    contents = {MODEL_KEY: model_hash(model_path)}
     for key, value in settings.items():
         if matches(key, DATA_KEYS) and value:
             name, _, rows = value.partition("@[")

@@ -21,7 +21,7 @@ def newest_checkpoint(run: Path, job: Job) -> Checkpoint:
 
     if not (checkpoint := CheckpointStore(run, job.ranks).newest(say)):
         raise UserError(f"{run} holds no checkpoint.")
-    if checkpoint.identity["contents"][MODEL_KEY] != job.ranks.on_first(lambda: model_hash(job.config.model.path)):
+    if checkpoint.identity["contents"][MODEL_KEY] != job.ranks.on_first(lambda: model_hash(job.model_path)):
         raise UserError(f"{MODEL_KEY}: {job.config.model.path} is not the base model that {run} started from.")
     return checkpoint
 

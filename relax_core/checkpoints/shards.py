@@ -47,14 +47,21 @@ class ShardCopy:
         self._assigned = {_key(item.index) for item in plans[ranks.rank].items}
         self._buffers: dict[str, Tensor] = {}
 
+    def allocate(self) -> None:
+        """Fresh memory is slow to get, so any thread may do this ahead of the first `take`."""
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self._device)
+        for item in self._items:
+            if (key := _key(item.index)) not in self._buffers and (data := item.tensor_data):
+                self._buffers[key] = torch.zeros(data.chunk.sizes, dtype=data.properties.dtype, pin_memory=on_gpu)
+
     @torch.no_grad()
     def take(self, tensors: dict[str, Tensor]) -> None:
         planner, on_gpu = _planner(tensors), self._device.type == "cuda"
+        self.allocate()
         for item in self._items:
-            key, shard = _key(item.index), planner.lookup_object(item.index)
-            if key not in self._buffers:
-                self._buffers[key] = torch.empty(shard.shape, dtype=shard.dtype, pin_memory=on_gpu)
-            self._buffers[key].copy_(shard, non_blocking=on_gpu)
+            self._buffers[_key(item.index)].copy_(planner.lookup_object(item.index), non_blocking=on_gpu)
         if on_gpu:
             torch.cuda.current_stream(self._device).synchronize()
 

@@ -38,6 +38,7 @@ class Checkpoint:
         self.identity: dict[str, Any] = state["identity"]
         self.values: dict[str, Any] = state["values"]
         self.shapes: Shapes = state["shapes"]
+        self.model: dict[str, Any] = state["model"]
 
     @cached_property
     def reader(self) -> ShardReader:

@@ -101,7 +101,8 @@ class ClassHead(Head):
         self.classes = classes
 
     def load_model(self, job: Job) -> LanguageModel:
-        return job.bridge.load_classifier(job.config.model.path, self.classes)
+        job.classes = self.classes
+        return job.bridge.load_classifier(job.model_path, self.classes)
 
     def attach(self, model: LanguageModel, *, compiles: bool) -> None:
         self._scores = model.logits

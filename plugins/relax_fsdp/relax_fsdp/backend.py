@@ -6,15 +6,16 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from relax_core import option
-from relax_core.interfaces.backend import Backend, BackendFactory, Objective, Observer
+from relax_core import UserError, option
+from relax_core.interfaces.backend import ADAPTER_FOLDER, Backend, BackendFactory, Objective, Observer
+from relax_core.interfaces.bridge import LanguageModel
 from relax_core.job import Job
 from relax_core.modeling.compiling import compile_blocks
 from relax_core.modeling.cpu_linear import speed_up_linear_layers
@@ -24,8 +25,11 @@ from relax_core.modeling.packing import MicroBatch, Packing
 from relax_core.modeling.placement import free_gpu_bytes
 from relax_core.modeling.scorer import Scorer
 from relax_core.samples import Sample
-from relax_fsdp.export import Export
+from relax_fsdp.export import Export, dtypes_of
 from relax_fsdp.precision import Layout, Local, Sharded
+
+if TYPE_CHECKING:
+    from relax_fsdp.lora import Adapters
 
 # Larger micro-batches than these are no faster.
 CPU_TOKENS, GPU_TOKENS = 2048, 8192
@@ -39,24 +43,36 @@ class Fsdp(BackendFactory):
     activation_checkpointing: bool = option(
         False, "Recompute each block in the backward pass. A sample over the token budget always is."
     )
+    replicas: int = option(1, "Copies of the sharded model. With several, a lost rank costs one step.", at_least=1)
 
     def start(self, job: Job, head: Head, *, reference: bool = False) -> Backend:
+        if job.ranks.size % self.replicas:
+            raise UserError(f"backend.replicas={self.replicas} does not divide the run's {job.ranks.size} ranks.")
+        job.has_replicas = self.replicas > 1
         return FsdpBackend(self, job, head, reference)
+
+    def export_saved(
+        self, job: Job, model: LanguageModel, read: Callable[[str], Tensor], folder: Path, *, adapter: bool
+    ) -> None:
+        base_dtypes, adapters = dtypes_of(model), _add_adapters(model, job)
+        names: dict[Tensor, str] = {parameter: name for name, parameter in model.network.named_parameters()}
+
+        def exact(parameter: Tensor) -> Tensor:
+            return read(f"weights/{names[parameter]}") if parameter.requires_grad else parameter.to(job.dtype)
+
+        export = Export(job, model, adapters, base_dtypes, exact)
+        (export.write_adapter if adapter else export.write_model)(folder)
 
 
 class FsdpBackend(Backend):
     def __init__(self, settings: Fsdp, job: Job, head: Head, reference: bool) -> None:
         self._job, self._settings = job, settings
         self._model = head.load_model(job)
-        self._base_dtypes = {name: weight.dtype for name, weight in self._model.network.named_parameters()}
-        self._adapters = None
-        if job.config.model.lora.rank:
-            from relax_fsdp.lora import Adapters
-
-            self._adapters = Adapters(self._model, job)
+        self._base_dtypes = dtypes_of(self._model)
+        self._adapters = _add_adapters(self._model, job)
         self._reference = self._load_reference(head) if reference else None
         self._scorer = Scorer(self._model, head, compiles=job.compiles)
-        self._layout = _lay_out(self._scorer, job)
+        self._layout = _lay_out(self._scorer, job, settings.replicas)
         trained = [name for name, weight in self._scorer.named_parameters() if weight.requires_grad]
         names = (name.removeprefix("model.network.") for name in trained)
         self._masters = dict(zip(names, self._layout.masters, strict=True))
@@ -124,7 +140,12 @@ class FsdpBackend(Backend):
         self._layout.after_update()
 
     def export(self, folder: Path) -> None:
-        Export(self._job, self._model, self._layout, self._adapters, self._base_dtypes).write(folder)
+        def exact(parameter: Tensor) -> Tensor:
+            return self._layout.whole(self._layout.master_of(parameter))
+
+        export = Export(self._job, self._model, self._adapters, self._base_dtypes, exact)
+        export.write_model(folder)
+        export.write_adapter(folder / ADAPTER_FOLDER)
 
     def _whole(self, parameter: Tensor) -> Tensor:
         return self._layout.whole(parameter.detach().to(self._job.dtype))
@@ -138,7 +159,7 @@ class FsdpBackend(Backend):
         job = self._job
         model = head.load_model(job).requires_grad_(False)
         frozen = Scorer(model, deepcopy(head), compiles=job.compiles)
-        _lay_out(frozen, job)
+        _lay_out(frozen, job, self._settings.replicas)
         return frozen
 
     def _in_step(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch | None]:
@@ -179,12 +200,20 @@ class FsdpBackend(Backend):
         return min(GPU_TOKENS, 2 ** max(8, fitting.bit_length() - 1))
 
 
-def _lay_out(scorer: Scorer, job: Job) -> Layout:
+def _add_adapters(model: LanguageModel, job: Job) -> "Adapters | None":
+    if not job.config.model.lora.rank:
+        return None
+    from relax_fsdp.lora import Adapters
+
+    return Adapters(model, job)
+
+
+def _lay_out(scorer: Scorer, job: Job, replicas: int) -> Layout:
     if job.compiles:
         compile_blocks(scorer.model)
     if not job.on_gpu:
         speed_up_linear_layers(scorer)
-    return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, job)
+    return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, job, replicas)
 
 
 def _nothing(outputs: dict[str, Tensor]) -> Tensor:

@@ -59,11 +59,12 @@ class Local:
 class Sharded:
     """Several ranks. FSDP2 keeps the float32 shards, and gathers a block in compute precision when it runs."""
 
-    def __init__(self, scorer: Scorer, job: Job) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
+    def __init__(self, scorer: Scorer, job: Job, replicas: int = 1) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = init_device_mesh(job.device.type, (job.ranks.size,))
+        from relax_fsdp.mesh import mesh_of
+
+        mesh = mesh_of(job.ranks, replicas)
         policy = MixedPrecisionPolicy(job.dtype, torch.float32, cast_forward_inputs=False)
         sharded: set[nn.Parameter] = set()
         # A block at a time, so that no rank ever holds the whole model in float32.
