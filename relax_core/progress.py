@@ -1,5 +1,8 @@
 """What the user sees while a run goes on: a line for each step, which reads the same in a log file."""
 
+import os
+import signal
+import sys
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
@@ -27,7 +30,11 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._visible:
-            print(line, flush=True)
+            try:
+                print(line, flush=True)
+            except BrokenPipeError:  # Ctrl-C also ends a `tee`, and the run must still get to save.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                signal.raise_signal(signal.SIGTERM)
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         self._recent_seconds.append(metrics["time/step"])

@@ -35,7 +35,7 @@ class StopRequest:
 
     def _receive(self, number: int, frame: object) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        first, self._signal = not self._signal, number
+        first, self._signal = not self._signal, self._signal or number
         if first and self._ranks.is_first:
             with suppress(OSError):
                 os.write(2, NOTICE)  # The interrupted code may be inside print.

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from relax_core.cli import main
@@ -152,6 +153,9 @@ def test_a_nan_gradient_on_one_rank_skips_the_step_on_all(train, tiny, tmp_path,
     assert run.series("grad_norm") == [None, None]
     start = AutoModelForCausalLM.from_pretrained(tiny()).state_dict()
     assert all(torch.equal(tensor, start[name]) for name, tensor in run.weights().items())
+    shards = [load_file(path) for path in run.folder.glob("checkpoints/*/rank-*.safetensors")]
+    optimizer = [tensor for shard in shards for name, tensor in shard.items() if "/weights/" not in name]
+    assert len(shards) == 2 and not any(tensor.any() for tensor in optimizer)
 
 
 def test_gsm8k_trains_given_its_column_names(train, public_file):

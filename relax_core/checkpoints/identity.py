@@ -71,6 +71,10 @@ def require_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], accep
             f"{MODEL_KEY}: {found[MODEL_KEY]}, so this is not the base model that the run started from. "
             "Name a copy of that one, or choose another run.dir."
         )
+    if "task.name" in found:
+        raise UserError(
+            f"run.dir holds a run of another task. task.name: {found['task.name']}. Choose another run.dir."
+        )
     # Correcting a reward's code where it stands is how a run that it stopped goes on.
     corrected = [key for key in found if key.startswith("reward.") and _same(key, saved, current)]
     if refused := [key for key in found if not matches(key, [*accepted, *corrected])]:
@@ -89,7 +93,10 @@ def model_hash(path: str) -> str:
     """Of the weights, the config and the tokenizer. A hub model and a copy of it in a folder have the same."""
 
     def find(name: str) -> list[Path]:
-        found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+        # Offline, a file that the model never had looks like one that cannot be reached.
+        found = cached_file(
+            path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
         return [Path(found)] if found else []
 
     try:
@@ -98,6 +105,8 @@ def model_hash(path: str) -> str:
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             weights = [file for name in names for file in find(name)]
         weights = weights or sorted(Path(path).rglob("*.safetensors"))
+        if not weights and not Path(path).is_dir():
+            raise FileNotFoundError("the hub served no model.safetensors")
         return _hash([*weights, *(file for name in MODEL_FILES for file in find(name))])
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{MODEL_KEY}: the weights of {path} cannot be read. {describe(error)}") from error

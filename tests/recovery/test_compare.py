@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -47,10 +50,6 @@ def test_runs_without_a_model_are_compared_by_their_checkpoints(relax, sft, tmp_
 @pytest.mark.parametrize("settings", [[], ["rollout.staleness=2", "rollout.top_p=0.9"]], ids=["sync", "async"])
 def test_a_deterministic_gpu_run_repeats_and_resumes(rl, relax, tiny, settings, tmp_path):
     """Each run is a new process with an empty compiler cache, so that a kernel chosen by timing would show."""
-    import os
-    import subprocess
-    import sys
-
     model = tiny("qwen3", hidden_size=512, intermediate_size=1024, head_dim=64, initializer_range=0.05)
     sizes = ["rollout.prompts_per_step=8", "rollout.max_tokens=200", "optim.lr=1e-4", "checkpoint.every=2"]
     command = [sys.executable, "-m", "relax_core", "train", *rl, *settings, *sizes]

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -57,6 +59,18 @@ def test_a_signal_saves_the_step_and_the_run_goes_on_unchanged(held, start, rl, 
     assert "Resuming after step 3" in train()
     train(f"run.dir={tmp_path}/unbroken")
     relax("compare", tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_although_it_ended_the_reader_of_the_output(sft, tmp_path):
+    command = [sys.executable, "-m", "relax_core", "train", *sft, "run.steps=100000", "checkpoint.every=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        next(line for line in process.stdout if "tokens/s" in line)
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+        process.wait(120)
+    steps = len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
+    assert os.listdir(tmp_path / "run" / "checkpoints") == [f"step-{steps:06d}"]
 
 
 @pytest.mark.slow

@@ -31,12 +31,13 @@ def run(relax, sft, tmp_path):
     return tmp_path / "run"
 
 
-def test_other_settings_are_refused_by_name_unless_accepted(relax, sft, run):
+def test_other_settings_are_refused_by_name_unless_accepted(relax, sft, rl, run):
     before, changes = contents(run), ["optim.lr=0.5", "run.seed=1"]
     printed = relax("train", *sft, *changes, code=2)
     assert "optim.lr: was 0.01, is 0.5" in printed and "run.seed: was 0, is 1" in printed
     assert "run.seed" in relax("train", *sft, *changes, "checkpoint.accept=[optim.lr]", code=2)
     assert "same tensors" in relax("train", *sft, "model.lora.rank=2", "checkpoint.accept=[model.lora.rank]", code=2)
+    assert "another task" in relax("train", *rl, "checkpoint.accept=[task.name]", code=2)
     assert contents(run) == before
     relax("train", *sft, "optim.lr=0.5", "checkpoint.accept=[optim.lr]")
     assert [json.loads(line)["lr"] for line in (run / "metrics.jsonl").open()] == [0.01, 0.01, 0.5, 0.5]

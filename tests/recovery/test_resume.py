@@ -110,7 +110,7 @@ def test_weights_load_without_resuming(relax, sft, tiny, tmp_path):
 def test_a_checkpoint_loads_at_other_numbers_of_ranks(relax, start, rl, tmp_path):
     settings = [*rl, "rollout.staleness=1", "estimator.name=gae", "optim.lr=1e-3", "checkpoint.every=1"]
     relax("train", *settings, f"run.dir={tmp_path}/unbroken")
-    for ranks, failing in ((2, 2), (3, 4)):
+    for ranks, replicas, failing in ((3, 1, 2), (4, 2, 4)):
         (tmp_path / f"fail-{failing}").touch()
         torchrun = [
             "-m",
@@ -119,7 +119,7 @@ def test_a_checkpoint_loads_at_other_numbers_of_ranks(relax, start, rl, tmp_path
             "--local-addr=127.0.0.1",
             f"--nproc-per-node={ranks}",
         ]
-        start(*settings, launcher=torchrun).ends_with(1)
+        start(*settings, f"backend.replicas={replicas}", launcher=torchrun).ends_with(1)
         (tmp_path / f"fail-{failing}").unlink()
     assert "Resuming after step 3" in relax("train", *settings)
 
