@@ -137,8 +137,9 @@ def _load(loader: Any, path: str, *, may_lack: str = "", **settings: Any) -> tup
     set_verbosity_error()  # Its report of missing weights is replaced by the check below.
     try:
         network, report = loader.from_pretrained(
-            path, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True, **settings
-        )
+            path, dtype="auto", use_safetensors=True, trust_remote_code=False, use_kernels=False,
+            output_loading_info=True, **settings,
+        )  # fmt: skip
     except Exception as error:
         raise UserError(f"model.path: the weights of {path} do not load. {describe(error)}") from error
     finally:

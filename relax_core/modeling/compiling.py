@@ -23,7 +23,8 @@ def varies(tensor: Tensor, dim: int = 0) -> Tensor:
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """In each tensor argument, the first dimension above 1 counts tokens and may vary. The others are fixed."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_VARIANTS)
-    fast = torch.compile(function, dynamic=False)
+    # Otherwise a norm's backward pass is fused only at some token counts, and compiled again at each of the others.
+    fast = torch.compile(function, dynamic=False, options={"triton.mix_order_reduction_non_strict_mode": True})
 
     def call(*args: Any, **kwargs: Any) -> Any:
         for leaf in tree_leaves((args, kwargs)):

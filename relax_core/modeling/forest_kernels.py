@@ -13,11 +13,12 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from relax_core.modeling.compiling import varies
-from relax_core.modeling.forest import ROW_BLOCK, Forest
+from relax_core.modeling.forest import Forest
 from relax_core.samples import upload
 
-# The plan lists, for each block of query rows, the blocks of key columns that it can see. Tiles divide these.
-COLUMN_BLOCK = 64
+# The plan lists, for each block of queries, the blocks of keys that it sees wholly, and then those that it sees partly
+# and must mask. Tiles divide these blocks.
+BLOCK = 64
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row with nothing visible yet holds garbage that its first real score scales to 0, not NaN.
 HIDDEN = tl.constexpr(-1e30)
@@ -60,85 +61,96 @@ def _store(X, tile, tokens, head, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDE
 
 
 @triton.jit
-def _visible(queries, keys, ENDS, POSITIONS, WINDOW: tl.constexpr):
-    visible = (keys <= queries) & (queries < tl.load(ENDS + keys))
+def _masked(scores, queries, keys, ENDS, POSITIONS, WINDOW: tl.constexpr, PARTLY: tl.constexpr):
+    if PARTLY:
+        scores = tl.where((keys <= queries) & (queries < tl.load(ENDS + keys)), scores, HIDDEN)
     if WINDOW > 0:
-        visible &= tl.load(POSITIONS + queries) - tl.load(POSITIONS + keys) < WINDOW
-    return visible
+        scores = tl.where(tl.load(POSITIONS + queries) - tl.load(POSITIONS + keys) < WINDOW, scores, HIDDEN)
+    return scores
+
+
+@triton.jit
+def _tile_start(BLOCKS, index, TILE: tl.constexpr, PARTS: tl.constexpr):
+    """The first token of a tile, counting through a list of blocks."""
+    return (tl.load(BLOCKS + index // PARTS) * PARTS + index % PARTS) * TILE
 
 
 @triton.jit
 def _forward(
-    Q, K, V, ENDS, POSITIONS, STARTS, COLUMNS, OUT, LSE, length, scale,
+    Q, K, V, ENDS, POSITIONS, STARTS, COLUMNS, ORDER, OUT, LSE, length, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    ROW_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    PARTS: tl.constexpr = COLUMN_BLOCK // COLS
-    first, head = tl.program_id(0) * ROWS, tl.program_id(1)
-    kv_head, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, ROWS)
+    first, head = _tile_start(ORDER, tl.program_id(1), TILE, PARTS), tl.program_id(0)
+    kv_head, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, TILE)
     q = _load(Q, rows, head, HEADS, SIZE, PADDED)
-    peak, total = tl.full([ROWS], HIDDEN, tl.float32), tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, PADDED], tl.float32)
-    plan = STARTS + first // ROW_BLOCK
-    for part in range(tl.load(plan) * PARTS, tl.load(plan + 1) * PARTS):
-        keys = tl.load(COLUMNS + part // PARTS) * COLUMN_BLOCK + part % PARTS * COLS + tl.arange(0, COLS)
-        k = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED)
-        scores, _ = scaled_scores(product(q, tl.trans(k)), scale, SOFTCAP)
-        scores = tl.where(_visible(rows[:, None], keys[None, :], ENDS, POSITIONS, WINDOW), scores, HIDDEN)
-        v = _load(V, keys, kv_head, KV_HEADS, SIZE, PADDED)
-        peak, total, weighted = softmax_step(scores, v, peak, total, weighted)
+    peak, total = tl.full([TILE], HIDDEN, tl.float32), tl.zeros([TILE], tl.float32)
+    weighted = tl.zeros([TILE, PADDED], tl.float32)
+    for PARTLY in tl.static_range(2):
+        plan = STARTS + first // (TILE * PARTS) * 2 + PARTLY
+        for part in range(tl.load(plan) * PARTS, tl.load(plan + 1) * PARTS):
+            keys = _tile_start(COLUMNS, part, TILE, PARTS) + tl.arange(0, TILE)
+            k = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED)
+            scores, _ = scaled_scores(product(q, tl.trans(k)), scale, SOFTCAP)
+            scores = _masked(scores, rows[:, None], keys[None, :], ENDS, POSITIONS, WINDOW, PARTLY)
+            v = _load(V, keys, kv_head, KV_HEADS, SIZE, PADDED)
+            peak, total, weighted = softmax_step(scores, v, peak, total, weighted)
     _store(OUT, weighted / total[:, None], rows, head, HEADS, SIZE, PADDED)
     tl.store(LSE + head * length + rows, peak + tl.log2(total))
 
 
 @triton.jit
 def _backward_queries(
-    Q, K, V, ENDS, POSITIONS, STARTS, COLUMNS, OUT, LSE, D_OUT, DELTA, D_Q, length, scale,
+    Q, K, V, ENDS, POSITIONS, STARTS, COLUMNS, ORDER, OUT, LSE, D_OUT, DELTA, D_Q, length, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    ROW_BLOCK: tl.constexpr, COLUMN_BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    PARTS: tl.constexpr = COLUMN_BLOCK // COLS
-    first, head = tl.program_id(0) * ROWS, tl.program_id(1)
-    kv_head, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, ROWS)
+    first, head = _tile_start(ORDER, tl.program_id(1), TILE, PARTS), tl.program_id(0)
+    kv_head, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, TILE)
     q, d_out = _load(Q, rows, head, HEADS, SIZE, PADDED), _load(D_OUT, rows, head, HEADS, SIZE, PADDED)
     delta = tl.sum(_load(OUT, rows, head, HEADS, SIZE, PADDED).to(tl.float32) * d_out.to(tl.float32), 1)
     tl.store(DELTA + head * length + rows, delta)
     lse = tl.load(LSE + head * length + rows)
-    d_q = tl.zeros([ROWS, PADDED], tl.float32)
-    plan = STARTS + first // ROW_BLOCK
-    for part in range(tl.load(plan) * PARTS, tl.load(plan + 1) * PARTS):
-        keys = tl.load(COLUMNS + part // PARTS) * COLUMN_BLOCK + part % PARTS * COLS + tl.arange(0, COLS)
-        k, v = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED), _load(V, keys, kv_head, KV_HEADS, SIZE, PADDED)
-        scores, slope = scaled_scores(product(q, tl.trans(k)), scale, SOFTCAP)
-        scores = tl.where(_visible(rows[:, None], keys[None, :], ENDS, POSITIONS, WINDOW), scores, HIDDEN)
-        d_products = tl.exp2(scores - lse[:, None]) * (product(d_out, tl.trans(v)) - delta[:, None]) * slope
-        d_q += product(d_products.to(k.dtype), k)
+    d_q = tl.zeros([TILE, PADDED], tl.float32)
+    for PARTLY in tl.static_range(2):
+        plan = STARTS + first // (TILE * PARTS) * 2 + PARTLY
+        for part in range(tl.load(plan) * PARTS, tl.load(plan + 1) * PARTS):
+            keys = _tile_start(COLUMNS, part, TILE, PARTS) + tl.arange(0, TILE)
+            k, v = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED), _load(V, keys, kv_head, KV_HEADS, SIZE, PADDED)
+            scores, slope = scaled_scores(product(q, tl.trans(k)), scale, SOFTCAP)
+            scores = _masked(scores, rows[:, None], keys[None, :], ENDS, POSITIONS, WINDOW, PARTLY)
+            d_products = tl.exp2(scores - lse[:, None]) * (product(d_out, tl.trans(v)) - delta[:, None]) * slope
+            d_q += product(d_products.to(k.dtype), k)
     _store(D_Q, d_q, rows, head, HEADS, SIZE, PADDED)
 
 
 @triton.jit
 def _backward_keys(
-    Q, K, V, ENDS, POSITIONS, LSE, D_OUT, DELTA, D_K, D_V, length, scale,
+    Q, K, V, ENDS, POSITIONS, ORDER, LSE, D_OUT, DELTA, D_K, D_V, length, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    first, kv_head = tl.program_id(0) * ROWS, tl.program_id(1)
-    keys = first + tl.arange(0, ROWS)
+    first, kv_head = _tile_start(ORDER, tl.program_id(1), TILE, PARTS), tl.program_id(0)
+    keys = first + tl.arange(0, TILE)
     k, v = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED), _load(V, keys, kv_head, KV_HEADS, SIZE, PADDED)
-    d_k, d_v = tl.zeros([ROWS, PADDED], tl.float32), tl.zeros([ROWS, PADDED], tl.float32)
-    # The queries that see a key are its descendants, which lie right behind it.
-    for part in range(tl.cdiv(tl.max(tl.load(ENDS + keys)) - first, COLS) * GROUP):
-        head, queries = kv_head * GROUP + part % GROUP, first + part // GROUP * COLS + tl.arange(0, COLS)
-        q, d_out = _load(Q, queries, head, HEADS, SIZE, PADDED), _load(D_OUT, queries, head, HEADS, SIZE, PADDED)
-        scores, slope = scaled_scores(product(k, tl.trans(q)), scale, SOFTCAP)
-        scores = tl.where(_visible(queries[None, :], keys[:, None], ENDS, POSITIONS, WINDOW), scores, HIDDEN)
-        weights = tl.exp2(scores - tl.load(LSE + head * length + queries)[None, :])
-        d_v += product(weights.to(q.dtype), d_out)
-        delta = tl.load(DELTA + head * length + queries)
-        d_k += product((weights * (product(v, tl.trans(d_out)) - delta[None, :]) * slope).to(q.dtype), q)
+    d_k, d_v = tl.zeros([TILE, PADDED], tl.float32), tl.zeros([TILE, PADDED], tl.float32)
+    # The queries that see a key are its descendants, which lie right behind it. After the keys' own tile come
+    # `whole` tiles that see all of them, and then some that see a part.
+    ends = tl.load(ENDS + keys) - first
+    tiles, whole = tl.cdiv(tl.max(ends), TILE), tl.maximum(tl.min(ends) // TILE - 1, 0)
+    for PARTLY in tl.static_range(2):
+        for part in range((tiles - whole if PARTLY else whole) * GROUP):
+            tile = part // GROUP + (tl.where(part < GROUP, 0, whole) if PARTLY else 1)
+            head, queries = kv_head * GROUP + part % GROUP, first + tile * TILE + tl.arange(0, TILE)
+            q = _load(Q, queries, head, HEADS, SIZE, PADDED)
+            d_out = _load(D_OUT, queries, head, HEADS, SIZE, PADDED)
+            scores, slope = scaled_scores(product(k, tl.trans(q)), scale, SOFTCAP)
+            scores = _masked(scores, queries[None, :], keys[:, None], ENDS, POSITIONS, WINDOW, PARTLY)
+            weights = tl.exp2(scores - tl.load(LSE + head * length + queries)[None, :])
+            d_v += product(weights.to(q.dtype), d_out)
+            delta = tl.load(DELTA + head * length + queries)
+            d_k += product((weights * (product(v, tl.trans(d_out)) - delta[None, :]) * slope).to(q.dtype), q)
     _store(D_K, d_k, keys, kv_head, KV_HEADS, SIZE, PADDED)
     _store(D_V, d_v, keys, kv_head, KV_HEADS, SIZE, PADDED)
 
@@ -156,10 +168,10 @@ def _tiling(q: Tensor, *, backward: bool) -> dict[str, int]:
     """The largest tiles that fit a multiprocessor, by the bytes of one head."""
     head_bytes = q.shape[2] * q.element_size()
     if q.element_size() == 2 and head_bytes <= 256:
-        rows, columns, warps, stages = (64, 64, 4, 2) if backward else (128, 64, 8, 3)
+        tile, stages = 64, 2 if backward else 3
     else:
-        rows, columns, warps, stages = (32, 32, 4, 1) if head_bytes <= 512 else (16, 16, 4, 1)
-    return {"ROWS": rows, "COLS": columns, "num_warps": warps, "num_stages": stages}
+        tile, stages = 32 if head_bytes <= 512 else 16, 1
+    return {"TILE": tile, "PARTS": BLOCK // tile, "num_warps": 4, "num_stages": stages}
 
 
 @torch.library.custom_op("relax::forest_attention", mutates_args=())
@@ -171,11 +183,8 @@ def forest_attention(
     if q.numel() >= 2**31:
         raise ValueError(f"{length} tokens are more than the attention kernel can index.")
     out, lse = _forward_shapes(q)
-    tiling = _tiling(q, backward=False)
-    _forward[(length // tiling["ROWS"], heads)](
-        q, k, v, *plan, out, lse, length, scale,
-        **head_constants(q, k, window, softcap), **tiling, ROW_BLOCK=ROW_BLOCK, COLUMN_BLOCK=COLUMN_BLOCK,
-    )  # fmt: skip
+    constants = head_constants(q, k, window, softcap) | _tiling(q, backward=False)
+    _forward[(heads, length // constants["TILE"])](q, k, v, *plan[:5], out, lse, length, scale, **constants)
     return out, lse
 
 
@@ -187,12 +196,11 @@ def _forest_attention_backward(
     q, k, v, d_out = q.contiguous(), k.contiguous(), v.contiguous(), d_out.contiguous()
     (d_q, d_k, d_v), delta = _backward_shapes(q, k, v), torch.empty_like(lse)
     constants = head_constants(q, k, window, softcap) | _tiling(q, backward=True)
-    length, tiles = len(q), len(q) // constants["ROWS"]
-    _backward_queries[(tiles, q.shape[1])](
-        q, k, v, *plan, out, lse, d_out, delta, d_q, length, scale,
-        **constants, ROW_BLOCK=ROW_BLOCK, COLUMN_BLOCK=COLUMN_BLOCK,
-    )  # fmt: skip
-    _backward_keys[(tiles, k.shape[1])](q, k, v, *plan[:2], lse, d_out, delta, d_k, d_v, length, scale, **constants)
+    length, tiles = len(q), len(q) // constants["TILE"]
+    _backward_queries[(q.shape[1], tiles)](q, k, v, *plan[:5], out, lse, d_out, delta, d_q, length, scale, **constants)
+    _backward_keys[(k.shape[1], tiles)](
+        q, k, v, *plan[:2], plan[5], lse, d_out, delta, d_k, d_v, length, scale, **constants
+    )
     return d_q, d_k, d_v
 
 
@@ -224,11 +232,14 @@ class KernelAttention:
     """For a forest padded to a multiple of `ROW_BLOCK`."""
 
     def __init__(self, forest: Forest, device: torch.device) -> None:
-        row_starts = np.arange(0, len(forest.ids), ROW_BLOCK)[:, None]
-        column_starts = np.arange(0, len(forest.ids), COLUMN_BLOCK)
-        seen = (column_starts < row_starts + ROW_BLOCK) & (forest.ends.reshape(-1, COLUMN_BLOCK).max(1) > row_starts)
-        starts = np.concatenate([[0], seen.sum(1).cumsum()])
-        arrays = (forest.ends, forest.positions, starts, seen.nonzero()[1])
+        ends, columns = forest.ends.reshape(-1, BLOCK), np.arange(0, len(forest.ids), BLOCK)
+        rows = columns[:, None]
+        seen, wholly = (columns <= rows) & (ends.max(1) > rows), (columns < rows) & (ends.min(1) >= rows + BLOCK)
+        lists = np.stack([wholly, seen & ~wholly], 1)
+        starts = np.append(0, lists.sum(2).cumsum())
+        # The longest programs start first, so that none is left running alone at the end.
+        query_order, key_order = (np.argsort(-seen.sum(axis), kind="stable") for axis in (1, 0))
+        arrays = (forest.ends, forest.positions, starts, lists.nonzero()[2], query_order, key_order)
         self.plan = [varies(upload(array.astype(np.int32), device)) for array in arrays]
 
     def __call__(

@@ -15,6 +15,8 @@ from relax_core.modeling.compiling import compiled
 # The logit of a token that cannot be drawn. Finite, so that its probability times its log-prob is 0.
 NEVER = -1e30
 LOGITS_PER_CHUNK = {"cuda": 2**29, "cpu": 2**24}
+# Chunks are recomputed for the backward pass, except the last few, whose logits may take this share of a GPU.
+KEPT_SHARE = 0.05
 
 
 def tempered(logits: Tensor, vocab_size: int, temperature: Tensor | float) -> Tensor:
@@ -43,7 +45,7 @@ class Head(nn.Module):
 
 
 class LogProbHead(Head):
-    """Gives "logp", and "entropy" if asked, a chunk at a time: tokens x vocabulary never exists at once.
+    """Gives "logp", and "entropy" if asked, a chunk at a time, so that its memory does not grow with the tokens.
 
     `vocab_size` leaves out the head's padding rows, as the sampler does. None keeps them, as transformers does.
     """
@@ -63,10 +65,13 @@ class LogProbHead(Head):
     def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         rows_per_chunk = max(4, LOGITS_PER_CHUNK[hidden.device.type] // self._width)
         count = -(-len(hidden) // rows_per_chunk)
-        *early, last = zip(hidden.chunk(count), targets.chunk(count), strict=True)
-        # The backward pass starts with the last chunk, so only the others need recomputing.
-        chunks = [checkpoint(self._score_chunk, *rows, use_reentrant=False, preserve_rng_state=False) for rows in early]
-        chunks.append(self._score_chunk(*last))
+        room = KEPT_SHARE * torch.cuda.get_device_properties(hidden.device).total_memory if hidden.is_cuda else 0
+        kept = max(1, int(room / (rows_per_chunk * self._width * hidden.element_size())))
+        recomputed = partial(checkpoint, self._score_chunk, use_reentrant=False, preserve_rng_state=False)
+        chunks = [
+            (recomputed if index < count - kept else self._score_chunk)(*rows)
+            for index, rows in enumerate(zip(hidden.chunk(count), targets.chunk(count), strict=True))
+        ]
         return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def _score(self, to_logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:

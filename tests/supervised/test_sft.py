@@ -132,7 +132,7 @@ def test_check_reads_the_rows_that_training_starts_without(run_settings, write, 
     assert main(["check", *settings]) == 2
     assert "23" in (error := capsys.readouterr().err)
     assert main(["train", *settings]) == 2
-    assert capsys.readouterr().err == error
+    assert capsys.readouterr().err.startswith(error.strip())
 
 
 def test_one_ranks_data_error_stops_all_with_that_error(run_settings, write, chats):

@@ -32,9 +32,10 @@ if TYPE_CHECKING:
     from relax_fsdp.lora import Adapters
 
 # Larger micro-batches than these are no faster.
-CPU_TOKENS, GPU_TOKENS = 2048, 8192
+CPU_TOKENS, GPU_TOKENS = 2048, 16384
 # The share of free GPU memory that activations may take. The rest is for the head and the engine.
-ACTIVATION_SHARE = 0.3
+ACTIVATION_SHARE = 0.35
+MOST_ACTIVATION_BYTES = 160  # for each token, block and hidden unit
 
 
 @dataclass
@@ -189,15 +190,22 @@ class FsdpBackend(Backend):
     def _warm_up(self) -> int:
         """Compile, and return how many tokens' activations fit, from the memory that two sizes take."""
         held = {}
-        for tokens in (min(self._settings.micro_batch_tokens or 2048, 2048) + 256, 256):
+        # The compiler tunes its kernels for the first size, so that is as large as is sure to fit.
+        most_bytes = MOST_ACTIVATION_BYTES * self._model.hidden_size * max(1, len(self._model.blocks()))
+        large = min(_fitting_tokens(most_bytes), self._settings.micro_batch_tokens or GPU_TOKENS)
+        for tokens in (max(large, 512), 256):
             outputs = self._forward(self._filler(tokens))
             held[tokens] = torch.cuda.memory_allocated()
             self._backward(_nothing(outputs))
             del outputs
         bytes_per_token = max(1, (held[max(held)] - held[min(held)]) / (max(held) - min(held)))
-        fitting = int(ACTIVATION_SHARE * free_gpu_bytes() / bytes_per_token)
-        # A power of two, so that a little more or less free memory does not change the run.
-        return min(GPU_TOKENS, 2 ** max(8, fitting.bit_length() - 1))
+        return _fitting_tokens(bytes_per_token)
+
+
+def _fitting_tokens(bytes_per_token: float) -> int:
+    fitting = int(ACTIVATION_SHARE * free_gpu_bytes() / bytes_per_token)
+    # A power of two, so that a little more or less free memory does not change the run.
+    return min(GPU_TOKENS, 2 ** max(8, fitting.bit_length() - 1))
 
 
 def _add_adapters(model: LanguageModel, job: Job) -> "Adapters | None":

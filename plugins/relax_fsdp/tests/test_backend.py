@@ -99,6 +99,7 @@ def test_the_packed_shared_gradient_equals_the_plain_one(tiny, kind):
 )
 def test_micro_batches_chunks_and_recomputation_do_not_change_the_gradient(tiny, setting, monkeypatch):
     monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", dict.fromkeys(["cpu", "cuda"], 10 * VOCAB_SIZE))
+    monkeypatch.setattr(heads, "KEPT_SHARE", 0)
     assert gradient_error(start(tiny(), setting), tiny()) < 1e-4
 
 

@@ -69,6 +69,7 @@ class GpuRunner(Runner):
             buffer[:count] = values
         for _ in range(steps):
             take_step()
+        torch.cuda.current_stream().synchronize()
         return self._tokens[:steps, :count].T.tolist(), self._logprobs[:steps, :count].T.tolist()
 
     def weights_moved(self) -> None:

@@ -111,7 +111,7 @@ class EmbeddedEngine(Engine):
             on_gpu = self._device.type == "cuda"
             if on_gpu:
                 torch.cuda.set_device(self._device)
-            with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream(priority=-1)) if on_gpu else nullcontext():
+            with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():
                 while self._begin_turn():
                     self._end_turn(self._scheduler.advance(self._version))
         except BaseException as error:
