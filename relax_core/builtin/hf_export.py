@@ -25,9 +25,8 @@ from relax_core.errors import RunError
 from relax_core.export.shards import Shards
 
 CONFIG = "config.json"
-COPIED_FILES = (
-    "generation_config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
-)  # fmt: skip
+GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 CLASSIFIER_SETTINGS = ("id2label", "label2id", "problem_type", "pad_token_id")
 VOCABULARY_HEAD = "lm_head"
 
@@ -74,9 +73,11 @@ class HfExport:
         shards.rewrite(folder, new, tensor, dropped)
         config = self._config(base, max(sizes, key=sizes.__getitem__, default=None))
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        for name in COPIED_FILES:
-            with suppress(FileNotFoundError):
-                shutil.copyfile(base / name, folder / name)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(base / GENERATION_CONFIG, folder / GENERATION_CONFIG)
+        for name in PROCESSOR_FILES if self._network.config.sub_configs else ():
+            with suppress(OSError):  # A run on text has not downloaded these yet.
+                shutil.copyfile(cached_file(self._network.name_or_path, name), folder / name)
 
     def _loaded_into(self, stored: str) -> tuple[tuple[str, ...], bool]:
         """The network's names for a tensor of the base, and whether loading did more to it than rename it."""
