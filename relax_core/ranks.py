@@ -34,7 +34,7 @@ class Ranks:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(0, 1, device)
         if not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+            _connect("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout or dist.default_pg_timeout)
             atexit.register(dist.destroy_process_group)
         return cls(dist.get_rank(), dist.get_world_size(), device, timeout)
 
@@ -83,3 +83,12 @@ class Ranks:
         for part in self.gather([dict(values)]):
             total.update(part)
         return total
+
+
+def _connect(backend: str, timeout: timedelta) -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun keeps its store over a restart, with the dead ranks' addresses. Each node counts restarts for itself.
+    one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if one_node else None
+    store = dist.PrefixStore(f"attempt-{attempt or 0}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

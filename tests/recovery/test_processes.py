@@ -125,23 +125,31 @@ def test_data_workers_end_with_the_run_and_not_before(start, sft, number):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("victim", "number", "settings", "resumed"),
+    ("victim", "number", "settings"),
     [
-        (1, signal.SIGKILL, ["run.ranks=2", "checkpoint.every=1"], "Resuming after step"),
-        (0, signal.SIGKILL, ["run.ranks=4", "backend.replicas=2", "rollout.staleness=1"], "Resuming after step"),
-        (1, signal.SIGSTOP, ["run.ranks=2", "backend.replicas=2", "run.timeout=30"], "Resuming after step 2"),
+        (1, signal.SIGKILL, ["run.ranks=2", "checkpoint.every=1"]),
+        (0, signal.SIGKILL, ["run.ranks=4", "backend.replicas=2"]),
+        (1, signal.SIGSTOP, ["run.ranks=2", "backend.replicas=2", "run.timeout=30"]),
     ],
     ids=["dead", "dead with replicas", "hung with replicas"],
 )
-def test_a_lost_rank_is_replaced(held, start, rl, relax, victim, number, settings, resumed, tmp_path):
+def test_a_lost_rank_is_replaced(held, start, rl, relax, victim, number, settings, tmp_path):
     running = held(*settings)
-    running.until(lambda: "step 2/5" in running.printed)
     running.rank(victim).send_signal(number)
     (tmp_path / "hold-3").unlink()
     printed = running.ends_with(0)
-    assert printed.count("Starting the ranks again") == 1 and resumed in printed
+    assert printed.count("Starting the ranks again") == 1
+    assert ("Resuming after step 2" if "backend.replicas=2" in settings else "Resuming") in printed
     start(*rl, *settings, f"run.dir={tmp_path}/unbroken").ends_with(0)
     relax("compare", tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_torchrun_replaces_a_rank_too(held, tmp_path):
+    running = held("backend.replicas=2", "run.timeout=60", launcher=[*TORCHRUN, "--max-restarts=1"])
+    running.rank(1).kill()
+    (tmp_path / "hold-3").unlink()
+    assert "Resuming after step 2" in running.ends_with(0)
 
 
 @pytest.mark.slow

@@ -66,6 +66,14 @@ def test_a_changed_base_model_or_data_file_is_refused(relax, sft, tiny, tmp_path
     assert contents(tmp_path / "run") == before
 
 
+def test_a_reward_may_be_corrected_in_place_but_not_swapped(relax, rl, tmp_path):
+    relax("train", *rl, "run.steps=1")
+    assert "reward.name" in relax("train", *rl, f"reward.name={tmp_path}/odd.py:share", code=2)
+    with (tmp_path / "gated.py").open("a") as reward:
+        reward.write("# Corrected.\n")
+    assert "Going on with a change to reward.name" in relax("train", *rl, "run.steps=2")
+
+
 def test_every_shard_of_a_base_model_counts(tiny, tmp_path):
     from transformers import AutoModelForCausalLM
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from relax_core.builtin.supervised.survey import START_BYTES
+from relax_core.checkpoints import saver
 from relax_core.checkpoints.loading import load_newest
 from relax_core.modeling.heads import LogProbHead
 from relax_core.testing.tiny import tiny_job
@@ -88,6 +89,15 @@ def test_a_broken_row_saves_the_run_and_its_correction_is_accepted(relax, sft, t
     relax("compare", tmp_path / "run", tmp_path / "unbroken")
     data.write_text("\n".join(rows[1:]))
     assert "data.path" in relax(*command, code=2)
+
+
+def test_by_default_a_run_saves_by_the_clock(relax, sft, tmp_path, monkeypatch):
+    command = ["train", *sft, "checkpoint.every=null", "checkpoint.keep=9", "run.steps=2"]
+    relax(*command, f"run.dir={tmp_path}/short")
+    assert [path.name for path in tmp_path.glob("short/checkpoints/*")] == ["step-000002"]
+    monkeypatch.setattr(saver, "DEFAULT_SECONDS", 0)
+    relax(*command)
+    assert (tmp_path / "run/checkpoints/step-000001").is_dir()
 
 
 def test_a_lora_checkpoint_holds_only_adapters(relax, sft, tmp_path):
