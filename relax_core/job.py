@@ -21,6 +21,7 @@ from relax_core.interfaces.bridge import (
     read_model_config,
 )
 from relax_core.interfaces.dialect import LossMaskDialect
+from relax_core.interfaces.task import Task
 from relax_core.ranks import Ranks
 from relax_core.registry import Registry
 from relax_core.storage import cache, s3
@@ -46,6 +47,8 @@ class Job:
         self.classes: Classes | None = None
         # A backend sets this if every shard is on several ranks. Those that survive a failure then save the run.
         self.has_replicas = False
+        # A task sets this if its reference is not the model that the job starts from.
+        self.reference_path: str | None = None
 
     def component(self, kind: str, default: str | None = None) -> Any:
         """The component that the config's section `kind` names; None if neither it nor `default` names one."""
@@ -68,6 +71,12 @@ class Job:
         if "__dataclass_fields__" not in vars(schema):
             schema = dataclasses.dataclass(schema)
         return parse_options(schema, options, key=key)
+
+    @cached_property
+    def task(self) -> Task:
+        if not self.config.task.get("name") and (keys := sorted(self.config.task.keys() - {"name"})):
+            raise UserError(f"task.{keys[0]} is set, but the default task, rl, has no settings. Set task.name.")
+        return self.component("task", "rl")
 
     @property
     def default_backend(self) -> str:
@@ -94,6 +103,15 @@ class Job:
     def load_model(self) -> LanguageModel:
         """A new copy, which has towers only if the data has media."""
         return (self.bridge.load_with_media if self.uses_media else self.bridge.load)(self.model_path)
+
+    def for_reference(self) -> "Job":
+        """The job whose model is this one's reference."""
+        if not self.reference_path:
+            return self
+        model = dataclasses.replace(self.config.model, path=self.reference_path)
+        job = Job(dataclasses.replace(self.config, model=model), self.registry)
+        job.uses_media = self.uses_media
+        return job
 
     def model_form(self) -> dict[str, Any]:
         """As JSON: what the data and the device, rather than the config, decided about the model."""

@@ -7,7 +7,7 @@ from relax_core.checkpoints.saver import Saver
 from relax_core.config import Config
 from relax_core.determinism import seed_step
 from relax_core.errors import Stopped
-from relax_core.interfaces.task import Report, Task, Trainer
+from relax_core.interfaces.task import Report, Trainer
 from relax_core.job import Job
 from relax_core.progress import Progress
 from relax_core.run_folder import RunFolder
@@ -17,7 +17,7 @@ from relax_core.stopping import StopRequest, when_slow_to_stop
 def train(config: Config) -> Path:
     """Train, or go on with the run that run.dir holds, and return the folder of the final model."""
     job = Job(config)
-    trainer = _task(job).prepare(job)
+    trainer = job.task.prepare(job)
     progress = Progress(config.steps, visible=job.ranks.is_first)
     progress.say("\n".join(_summary(job, trainer)))
     with RunFolder(job, progress.say) as folder:
@@ -65,20 +65,17 @@ def _run_steps(job: Job, trainer: Trainer, folder: RunFolder, progress: Progress
 def check(config: Config) -> list[str]:
     """Validate the config, the data and the rewards without loading weights, and describe the run."""
     job = Job(config)
-    return _summary(job, _task(job).check(job))
+    return _summary(job, job.task.check(job))
 
 
 def evaluate(config: Config) -> Report:
     """Measure the config's model, without training."""
     job = Job(config)
-    return _task(job).evaluate(job)
-
-
-def _task(job: Job) -> Task:
-    return job.component("task", "rl")
+    return job.task.evaluate(job)
 
 
 def _summary(job: Job, trainer: Trainer) -> list[str]:
     broken = [f"The plugin {package} is broken and not used: {why}" for package, why in job.registry.broken.items()]
     where = f"{job.ranks.size} x {job.device.type}, {str(job.dtype).removeprefix('torch.')}"
-    return [f"{job.config.model.path} on {where}, for {job.config.steps} steps", *trainer.summary(), *broken]
+    length = f"{job.config.steps} steps of {job.config.task['name']}"
+    return [f"{job.config.model.path} on {where}, for {length}", *trainer.summary(), *broken]

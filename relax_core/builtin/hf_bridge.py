@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
@@ -79,6 +80,8 @@ class HfBridge(ModelBridge):
             context_length=getattr(text, "max_position_embeddings", None),
             vocab_size=min(text.vocab_size, max(tokenizer.get_vocab().values()) + 1),
             media=HfProcessor(path) if multimodal else None,
+            classes=_classes(config),
+            can_classify=type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
         )
 
     def load(self, path: str) -> LanguageModel:
@@ -123,6 +126,14 @@ class HfBridge(ModelBridge):
         if (wrapper, path) not in self._abilities:
             self._abilities[wrapper, path] = _abilities(wrapper, network)
         return self._abilities[wrapper, path]
+
+
+def _classes(config: Any) -> Classes | None:
+    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        return None
+    names = tuple(name for _, name in sorted(config.id2label.items()))
+    problem = config.problem_type or ("single_label_classification" if len(names) > 1 else "regression")
+    return Classes(names, problem, config.get_text_config().pad_token_id)
 
 
 def _is_multimodal(path: str) -> bool:

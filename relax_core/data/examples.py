@@ -38,11 +38,12 @@ def _exchange(record: Record, prompt_key: str, reply_key: str) -> Draft:
     prompt, bare = read_prompt(record, prompt_key)
     reply = record.require(reply_key, "data.label_key")
     # A reply to a string may well be JSON that looks like messages, and is then the text to learn.
-    answers_text = isinstance(reply, str) and (bare or prompt_key == "instruction")
+    is_alpaca = prompt_key.lower() == "instruction"
+    answers_text = isinstance(reply, str) and (bare or is_alpaca)
     if not answers_text and (listed := messages_in(record, reply_key)) is not None:
         return _unlearnt(prompt) + read_messages(listed, f"{record.place}, {reply_key}"), "chat"
     # Alpaca's history is learnt, as in LLaMA-Factory.
-    context = prompt if prompt_key == "instruction" else _unlearnt(prompt)
+    context = prompt if is_alpaca else _unlearnt(prompt)
     return [*context, turn("assistant", text_of(record, reply_key))], "strings" if bare else "chat"
 
 
@@ -106,11 +107,14 @@ def read_labelled(record: Record, data: DataConfig) -> Example:
     if len(keys) != 1:
         cause = f"the label could be {' or '.join(keys)}" if keys else "found no label"
         raise record.error(f"{cause}. Set data.label_key. {record.listing()}")
-    label = record.require(keys[0], "data.label_key")
+    if is_blank(label := record.require(keys[0], "data.label_key")):
+        raise record.error(f"the column {keys[0]!r} is empty.")
     key = data.prompt_key or find_prompt_key(record, ("text", "sentence", *PROMPT_KEYS))
     messages, bare = read_prompt(record, key)
     # Without its reply, a row such as KTO's would be labelled on the prompt alone.
-    replies = [] if data.prompt_key else [name for name in record.filled(["completion", "response"]) if name != keys[0]]
+    paired = [layout.keys[1] for layout in LAYOUTS if layout.rank <= 1 and layout.keys[:-1] == (key,)]
+    filled = [] if data.prompt_key else record.filled(["completion", "response", *paired])
+    replies = [name for name in filled if name != keys[0].lower()]
     draft: Draft = _exchange(record, key, replies[0]) if replies else (messages, "strings" if bare else "chat")
     return Example((_conversation(record, data, *draft),), label, record.place)
 
@@ -134,6 +138,8 @@ def _found_layout(record: Record, prompt_key: str | None) -> Layout:
     # A row with an empty cell is broken, and must not pass as a lesser layout.
     broken = [layout for layout in layouts if all(map(record.has, layout.keys)) and layout not in fitting]
     if best and not any(layout.rank < best[0].rank for layout in broken):
+        if not prompt_key:
+            _require_no_stray_input(record, best[0])
         return best[0]
     if broken:
         empty = next(key for key in broken[0].keys if not record.filled([key]))
@@ -145,6 +151,19 @@ def _found_layout(record: Record, prompt_key: str | None) -> Layout:
     raise record.error(
         f"found no prompt with a reply. {record.listing()} Name the two with data.prompt_key and data.label_key."
     )
+
+
+def _require_no_stray_input(record: Record, layout: Layout) -> None:
+    """A reply that rests on a passage must not be learnt without it."""
+    prompt_key = layout.keys[0]
+    if layout.read is not _exchange or prompt_key == "instruction" or messages_in(record, prompt_key):
+        return
+    for key in record.filled(["input", "context"]):
+        if isinstance(text := record.get(key), str) and text.strip() not in str(record.get(prompt_key)):
+            raise record.error(
+                f"reading it as {' + '.join(layout.keys)} would leave out its {key}. To train on that too, name the "
+                "two columns instruction and output. To leave it out, set data.prompt_key and data.label_key."
+            )
 
 
 def _side(record: Record, data: DataConfig, side: str) -> Draft:

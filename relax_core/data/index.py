@@ -5,6 +5,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -44,6 +45,13 @@ class Index:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return index_of, (self._files,)
+
+    def rows_by_file(self, rows: range) -> dict[Path, range]:
+        """`rows` as counted within each file."""
+        return {
+            file.path.resolve(): range(max(rows.start, start) - start, min(rows.stop, end) - start)
+            for file, (start, end) in zip(self._files, itertools.pairwise(self._starts), strict=True)
+        }
 
     def entries(self, rows: np.ndarray) -> np.ndarray:
         # Mapped anew each time, or the pages that were read would add up in the process.

@@ -37,7 +37,11 @@ def read_messages(messages: list[Any], place: str) -> list[Message]:
 
 
 def read_tools(record: Record) -> list[dict[str, Any]] | None:
-    tools = [decoded(tool) for tool in record.structure("tools", list, "a list of tools")]
+    listed = record.structure("tools", list, "a list of tools")
+    # OpenAI's older name, which goes with `function_call`. Other datasets use it for other things.
+    if not listed and isinstance(older := decoded(record.get("functions")), list):
+        listed = [tool for tool in older if isinstance(tool, dict) and tool.keys() & {"parameters", "function"}]
+    tools = [decoded(tool) for tool in listed]
     if not all(isinstance(tool, dict) for tool in tools):
         raise record.error("each of the tools must be an object.")
     return [
@@ -75,7 +79,7 @@ def _message(given: Any, place: str) -> Message:
     if calls is not None and (calls := decoded(calls)) != []:
         message["tool_calls"] = [_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
     if reasoning := message.get("reasoning") or message.get("thinking"):
-        message.setdefault("reasoning_content", reasoning)
+        message["reasoning_content"] = message.get("reasoning_content") or reasoning
     if not isinstance(message.get("reasoning_content", ""), str):
         raise UserError(f"{place}: reasoning_content must be text.")
     if content is None and message.keys() & {"tool_calls", "reasoning_content"}:

@@ -12,6 +12,7 @@ from relax_core.errors import UserError
 Messages = list[Message]
 
 DEFAULT_LABEL_KEYS = ("label", "reward_model.ground_truth", "answer")
+OTHER_TASKS = "For supervised training rather than RL, set task.name."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Row:
         if self.label is None:
             raise UserError(
                 f"{self.place} has no label, which the reward needs. "
-                f"Set data.label_key to one of its columns: {', '.join(self.columns)}."
+                f"Set data.label_key to one of its columns: {', '.join(self.columns)}. {OTHER_TASKS}"
             )
         return self.label
 
@@ -40,7 +41,10 @@ def read_rows(path: str, prompt_key: str | None, label_key: str | None, source: 
 
 
 def _row(record: Record, prompt_key: str | None, label_key: str | None, source: str) -> Row:
-    key = prompt_key or find_prompt_key(record)
+    try:
+        key = prompt_key or find_prompt_key(record)
+    except UserError as error:
+        raise UserError(f"{error} {OTHER_TASKS}") from error
     messages, bare = read_prompt(record, key)
     messages = attach_media(messages, record)
     label = record.require(label_key, "data.label_key") if label_key else record.first(DEFAULT_LABEL_KEYS)

@@ -33,6 +33,12 @@ class Table:
         """About how many bytes each row has."""
         return self.index.entries(self._unsliced(indices))["size"].copy()
 
+    def rows_shared_with(self, other: "Table") -> int:
+        """How many rows both take from the same place of the same file."""
+        mine, theirs = self.index.rows_by_file(self.rows), other.index.rows_by_file(other.rows)
+        pairs = [(mine[path], theirs[path]) for path in mine.keys() & theirs.keys()]
+        return sum(max(0, min(one.stop, two.stop) - max(one.start, two.start)) for one, two in pairs)
+
     def _unsliced(self, indices: Sequence[int]) -> np.ndarray:
         rows = np.asarray(indices, np.int64)
         if ((rows < 0) | (rows >= len(self))).any():

@@ -30,17 +30,18 @@ def read_prompt(record: Record, key: str) -> tuple[list[Message], bool]:
     """The messages of a column, after the row's `system` and `history`, and whether the column was a bare string."""
     value = record.require(key, "data.prompt_key")
     system = next((text_of(record, name) for name in record.filled(["system", "system_prompt"])), None)
-    listed = record.structure(key, list, "a list of messages") if key in CHAT_KEYS else messages_in(record, key)
+    listed = record.structure(key, list, "a list of messages") if key.lower() in CHAT_KEYS else messages_in(record, key)
     if is_blank(value) or listed == []:
         raise record.error("the prompt is empty.")
     if listed:
         return with_system(read_messages(listed, record.place), system), False
     if not isinstance(value, str):
         raise record.error(f"the prompt must be text or a list of messages, not a {type(value).__name__}.")
-    if key != "instruction":
+    if key.lower() != "instruction":
         return with_system([turn("user", value)], system), True
     value = "\n".join([value, *(text_of(record, name) for name in record.filled(["input", "context"]))])
-    return with_system([*_history(record), turn("user", value)], system), False
+    history = _history(record)
+    return with_system([*history, turn("user", value)], system), not history
 
 
 def text_of(record: Record, key: str) -> str:

@@ -125,6 +125,12 @@ class ModelInfo:
     # None for a model that reads only text.
     media: MediaProcessor | None = None
 
+    # For a checkpoint that is a classifier already.
+    classes: "Classes | None" = None
+
+    # False if `load_classifier` is known to refuse this architecture.
+    can_classify: bool = True
+
 
 @dataclass(frozen=True)
 class Classes:

@@ -58,7 +58,7 @@ CHAT = [user("Q"), assistant("A")]
         ({"messages": json.dumps(CHAT), "tools": None}, {}, "chat"),
         ({"messages": [user([part("text", "Q")]), assistant("A", tool_calls=None, weight=None, id=3)]}, {}, "chat"),
         ({"conversations": [shared("human", "Q"), shared("gpt", "A")], "system": "", "tools": "[]"}, {}, "chat"),
-        ({"instruction": "Q", "input": "", "output": "A", "text": "rendered"}, {}, "chat"),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "rendered"}, {}, "strings"),
         ({"conversations": [shared("Human", "Q"), shared(" GPT ", "A")]}, {}, "chat"),
         ({"prompt": "Q", "completion": "A"}, {}, "strings"),
         ({"prompt": "Q", "response": "A"}, {}, "strings"),
@@ -83,6 +83,35 @@ def test_every_layout_gives_the_same_conversation(columns, data, form):
 def test_a_document_gets_no_system_prompt(key, data):
     conversation = demonstration({key: "A"}, system_prompt="S", **data)
     assert (conversation.messages, conversation.form) == ([assistant("A")], "document")
+
+
+def test_keys_spelled_as_in_a_spreadsheet_keep_alpacas_input():
+    columns = {"Instruction": "Do", "Input": "this", "Output": "A"}
+    assert demonstration(columns, prompt_key="Instruction", label_key="Output") == demonstration(columns)
+
+
+def test_a_context_may_be_left_out_on_purpose_or_be_in_the_prompt():
+    columns = {"question": "Q", "context": "C", "answer": "A"}
+    assert demonstration(columns, prompt_key="question", label_key="answer").messages == CHAT
+    assert demonstration(columns | {"context": "Q"}).messages == CHAT
+
+
+def test_older_names_for_tools_and_reasoning_are_read():
+    function = {"name": "f", "parameters": {}}
+    reply = assistant("A", reasoning_content="", reasoning="Hm.")
+    conversation = demonstration({"messages": [user("Q"), reply], "functions": [function]})
+    assert conversation.tools == [{"type": "function", "function": function}]
+    assert conversation.messages[-1]["reasoning_content"] == "Hm."
+    assert demonstration({"messages": CHAT, "functions": ["def f(): ..."]}).tools is None
+
+
+@pytest.mark.parametrize("keys", [("question", "answer"), ("instruction", "output"), ("prompt", "completion")])
+def test_a_label_is_for_the_prompt_with_its_reply(keys):
+    columns = dict(zip(keys, "QA", strict=True))
+    assert read(read_labelled, columns | {"label": 1}).conversations[0].messages == CHAT
+    with pytest.raises(UserError, match="is empty"):
+        read(read_labelled, columns | {"stars": " "}, label_key="stars")
+    assert read(read_labelled, columns, label_key=keys[1]).conversations[0].messages == CHAT[:1]
 
 
 def test_alpaca_joins_its_input_and_learns_its_history():
@@ -232,6 +261,7 @@ def test_a_label_comes_as_it_is(columns, data, messages, label):
         (read_demonstration, {"prompt": str(CHAT[:1]), "completion": "A"}, "prompt looks like messages"),
         (read_demonstration, {"prompt": json.dumps(CHAT)[:-3], "completion": "A"}, "prompt looks like messages"),
         (read_demonstration, {"prompt": json.dumps([shared("usr", "Q")]), "completion": "A"}, "Did you mean user"),
+        (read_demonstration, {"question": "Q", "context": "C", "answer": "A"}, "would leave out its context"),
         (read_demonstration, {"messages": CHAT[:1]}, "no reply to learn"),
         (read_demonstration, {"messages": [user("Q"), assistant("A", weight=0)]}, "no reply to learn"),
         (read_demonstration, {"messages": [user("Q"), assistant("A", weight=0.5)]}, "message 2: weight must be"),
@@ -281,7 +311,7 @@ def test_the_public_files_read_as_they_are(public_file, name, reader, rows):
         ({"prompt": "Q", "question": "other", "label": 0, "answer": "A"}, "Q", 0),
         ({"conversations": [shared("human", "Q"), shared("gpt", "A")]}, [user("Q")], "A"),
         ({"prompt": json.dumps([user("Q")]), "reward_model": '{"ground_truth": "A"}'}, [user("Q")], "A"),
-        ({"Instruction": "Do", "Input": "this", "Label": "A"}, [user("Do\nthis")], "A"),
+        ({"Instruction": "Do", "Input": "this", "Label": "A"}, "Do\nthis", "A"),
         ({"prompt": [user("Q"), assistant("Well,")]}, [user("Q"), assistant("Well,")], None),
         ({"problem": "<image>Q", "images": ["/a.png"]}, [user([part("image", "/a.png"), part("text", "Q")])], None),
     ],

@@ -26,12 +26,19 @@ def rows(image, video):
 @pytest.fixture
 def run_settings(run_settings, tiny_media, tmp_path, rows):
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return [*run_settings, f"model.path={tiny_media()}"]
+    shared = [setting for setting in run_settings if not setting.startswith(("reward.", "rollout."))]
+    return [*shared, f"model.path={tiny_media()}"]
+
+
+@pytest.fixture
+def rl(tmp_path):
+    sizes = ("rollout.prompts_per_step=4", "rollout.group_size=4", "rollout.max_tokens=6")
+    return [f"reward.name={tmp_path}/odd.py:share", "reward.workers=1", *sizes]
 
 
 @pytest.mark.parametrize("settings", [[], ["model.lora.rank=4", "loss.kl_coef=0.1"], ["bridge.train_towers=true"]])
-def test_in_rl_the_trainer_sees_what_the_sampler_saw(train, tmp_path, settings):
-    run = train(f"eval.path={tmp_path}/rows.jsonl", *settings)
+def test_in_rl_the_trainer_sees_what_the_sampler_saw(train, rl, tmp_path, settings):
+    run = train(*rl, f"eval.path={tmp_path}/rows.jsonl", *settings)
     assert max(run.series("logprob_gap")) < 1e-4
     assert min(run.series("grad_norm")) > 0
     assert [line["rows"] for line in run.lines("eval.jsonl")] == [4, 4]
@@ -66,8 +73,8 @@ def test_lora_cannot_train_towers(run_settings, capsys):
     assert "bridge.train_towers cannot be set" in capsys.readouterr().err
 
 
-def test_a_prompt_is_overlong_by_its_expanded_length(run_settings, capsys):
-    assert main(["check", *run_settings, "data.max_prompt_tokens=45"]) == 0
+def test_a_prompt_is_overlong_by_its_expanded_length(run_settings, rl, capsys):
+    assert main(["check", *run_settings, *rl, "data.max_prompt_tokens=45"]) == 0
     assert "2 prompts over 45 tokens are left out" in capsys.readouterr().out
 
 

@@ -158,7 +158,7 @@ class FsdpBackend(Backend):
         if adapters := self._adapters:
             return adapters.off()(lambda micro_batch: self._scorer(micro_batch))
         job = self._job
-        model = head.load_model(job).requires_grad_(False)
+        model = head.load_model(job.for_reference()).requires_grad_(False)
         frozen = Scorer(model, deepcopy(head), compiles=job.compiles)
         _lay_out(frozen, job, self._settings.replicas)
         return frozen

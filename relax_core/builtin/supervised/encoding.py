@@ -29,8 +29,11 @@ class Encoder:
         """For a head that reads the last token. One more token follows, and marks the place by being trained."""
         if conversation.media:
             raise UserError("it holds media, but classifiers and reward models read only text.")
-        if conversation.messages[-1]["role"] == "assistant" and (samples := self._encode(conversation)):
-            ids = samples[-1].ids
+        *earlier, last = conversation.messages
+        if last["role"] == "assistant":
+            # With the last reply alone to train, there is one sample, and it holds every message.
+            messages = [*(message | {"learn": False} for message in earlier), last | {"learn": True}]
+            ids = self._encode(replace(conversation, messages=messages))[-1].ids
         else:
             ids = prompt_ids(self.model.tokenizer, conversation, templated=conversation.form == "chat")
         # transformers' classifiers skip trailing padding, which may be the same token as EOS.
@@ -57,6 +60,13 @@ class Encoder:
         if not self.model.media:
             raise UserError(f"it holds {parts[0]['type']} input, but the model reads only text.")
         return self.model.media.expand(sample, parts)
+
+
+def existing_classes(model: ModelInfo) -> Classes | None:
+    """For a task that puts a head for classes on the model."""
+    if not model.can_classify:
+        raise UserError("model.path: this architecture cannot be loaded as a classifier or a reward model.")
+    return model.classes
 
 
 def cut(sample: Sample, tokens: int) -> Sample:

@@ -1,6 +1,7 @@
 """The kinds of label that a classifier learns. `name` is transformers' word for each."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -19,6 +20,9 @@ class Problem(ABC):
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = tuple(classes)
         self._indices = {name: index for index, name in enumerate(classes)}
+        if all(as_number(name) is None for name in classes):
+            # Datasets from the hub store the index of a class that has a name.
+            self._indices |= {str(index): index for index in range(len(classes))}
 
     @staticmethod
     @abstractmethod
@@ -53,10 +57,6 @@ class SingleLabel(Problem):
         return [class_name(label)]
 
     def target(self, label: Any) -> np.ndarray:
-        # Datasets from the hub store the index of a class that has a name.
-        index = as_number(label)
-        if index is not None and index in range(len(self.classes)) and all(as_number(n) is None for n in self.classes):
-            label = self.classes[int(index)]
         return self._marks([label])
 
     def terms(self, scores: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -95,7 +95,10 @@ class MultiHot(MultiLabel):
         return list(map(str, range(len(as_list(label)))))
 
     def target(self, label: Any) -> np.ndarray:
-        return _numbers(label, len(self.classes))
+        marks = _numbers(label, len(self.classes))
+        if marks.min() < 0 or marks.max() > 1:
+            raise UserError(f"its label {label!r:.80} must have a 0 or a 1 for each class.")
+        return marks
 
 
 class Regression(Problem):
@@ -128,7 +131,9 @@ def problem_of(labels: Sequence[Any]) -> str:
     """The key in PROBLEMS that these labels suggest."""
     lists = [as_list(label) for label in labels]
     numbers = [as_number(item) for items in lists for item in items]
-    if None not in numbers and any(number and not number.is_integer() for number in numbers):
+    fractions = sum(1 for number in numbers if number and not number.is_integer())
+    # A stray "n/a" among scores is a broken row, and must not turn every score into a class.
+    if fractions > numbers.count(None):
         return "regression"
     if not any(isinstance(label, list) for label in labels):
         return "single_label"
@@ -142,8 +147,7 @@ def class_name(label: Any) -> str:
     text = str(label).strip()
     if text.lower() in ("true", "false"):
         return text.lower()
-    number = as_number(text)
-    return str(int(number)) if number is not None and number.is_integer() else text
+    return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0*", text)) else text
 
 
 def as_list(label: Any) -> list[Any]:

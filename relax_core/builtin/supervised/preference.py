@@ -2,18 +2,24 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from relax_core import UserError, option
-from relax_core.builtin.supervised.encoding import Encoder
+from relax_core.builtin.supervised.encoding import Encoder, existing_classes
+from relax_core.builtin.supervised.splits import Splits
 from relax_core.builtin.supervised.task import Outputs, SupervisedTask
 from relax_core.config import DataConfig
+from relax_core.config_parser import load_config
 from relax_core.data.examples import SIDES, Example, read_pair
 from relax_core.data.tables import Record
+from relax_core.interfaces.task import Report
+from relax_core.job import Job
 from relax_core.modeling.heads import Head, LogProbHead
+from relax_core.run_folder import CONFIG, MODEL
 from relax_core.samples import Batch, Sample
 
 
@@ -63,9 +69,28 @@ class Dpo(Preference):
     def rewards(self, outputs: Outputs, batch: Batch) -> Tensor:
         return self.beta * (outputs["logp"] - outputs["reference/logp"]).where(batch.mask, 0).sum(-1)
 
+    def evaluate(self, job: Job) -> Report:
+        """Against itself a model has no preference, so the reference is the model that its run started from."""
+        folder = Path(job.model_path).absolute()
+        if folder.name != MODEL or not (config := folder.parent / CONFIG).is_file():
+            raise UserError("DPO measures a model against the one it was trained from. Run `relax eval RUN_FOLDER`.")
+        job.reference_path = load_config(config).model.path
+        try:
+            _ = job.for_reference().model
+        except UserError as error:
+            raise UserError(f"DPO needs the model that the run started from, which {config} names. {error}") from error
+        # The folder holds the merged model, which has no adapters to switch off.
+        job.config.model.lora.rank = 0
+        return super().evaluate(job)
+
 
 @dataclass
 class RewardModel(Preference):
+    def survey(self, splits: Splits, job: Job) -> list[str]:
+        if (head := existing_classes(job.model)) and len(head.names) > 1:
+            raise UserError(f"model.path: its head gives {len(head.names)} scores, and a reward model gives one.")
+        return []
+
     def samples(self, example: Example, encoder: Encoder) -> list[Sample]:
         return [encoder.whole(conversation) for conversation in example.conversations]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -33,8 +34,11 @@ class Remaining(Sequence[Address]):
     def __getitem__(self, index: Any) -> Any:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        kept_before = self.held_out - np.arange(len(self.held_out))
-        return Address(self.source, index + int(kept_before.searchsorted(index, side="right")))
+        return Address(self.source, index + int(self._kept_before.searchsorted(index, side="right")))
+
+    @cached_property
+    def _kept_before(self) -> np.ndarray:
+        return self.held_out - np.arange(len(self.held_out))
 
 
 class Splits:
@@ -55,21 +59,31 @@ class Splits:
             self.held_out = [*self.held_out, *(Address(index, row) for row in rows.tolist())]
             if not self.train[name]:
                 raise UserError(f"eval.holdout leaves nothing to train on in {name or 'data.path'}.")
+        self.also_trained = 0  # of the rows of eval.path
         if config.eval.path:
             self._tables.append(open_table(config.eval.path))
             self._settings.append(data)
             self.held_out = Remaining(len(sources), len(self._tables[-1]))
+            self.also_trained = max(map(self._tables[-1].rows_shared_with, self._tables[:-1]), default=0)
 
     @property
     def training_rows(self) -> int:
         return sum(map(len, self.train.values()))
 
-    def files(self) -> list[Sequence[Address]]:
-        """Every row, held out or not, by its file."""
-        return [Remaining(source, len(table)) for source, table in enumerate(self._tables)]
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self._tables))
 
     def all(self) -> Iterator[Address]:
-        return (Address(source, row) for source, table in enumerate(self._tables) for row in range(len(table)))
+        """Every row, held out or not, in the files' order."""
+        return self._rows_of(range(len(self._tables)))
+
+    def taught_and_not(self) -> tuple[Iterator[Address], Iterator[Address]]:
+        """The rows of the training files, and those of eval.path."""
+        return self._rows_of(range(len(self.train))), self._rows_of(range(len(self.train), len(self._tables)))
+
+    def _rows_of(self, sources: range) -> Iterator[Address]:
+        return (Address(source, row) for source in sources for row in range(len(self._tables[source])))
 
     def read(self, addresses: Sequence[Address]) -> list[tuple[Record, DataConfig]]:
         """Each row, with the settings of its source."""

@@ -1,11 +1,13 @@
 """Looks at the data before any model loads."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, takewhile
 
 import psutil
 
+from relax_core import UserError
 from relax_core.builtin.supervised.feed import read_through
 from relax_core.builtin.supervised.rows import RowEncoder
 from relax_core.builtin.supervised.splits import Address
@@ -14,6 +16,7 @@ from relax_core.builtin.supervised.splits import Address
 START_BYTES, MEDIA_BYTES = 2 * 2**20, 2**17
 # Past this many rows, finding out that none has media takes longer than building the towers.
 MEDIA_SCAN_ROWS = 100_000
+MAX_WORKERS = 16
 
 
 @dataclass
@@ -27,22 +30,39 @@ class Findings:
 
 
 def tokenise_rows(rows: RowEncoder, *, reads_all: bool) -> Findings:
-    """Raises for the first broken row."""
-    found = Findings()
-    for file in rows.splits.files():
-        addresses = file if reads_all else _start_of(file, rows)
-        workers = (psutil.cpu_count() or 1) // rows.ranks.size if reads_all else 0
-        with read_through(rows, addresses, 256, None, min(workers, 16)) as parcels:
-            for row in (row for parcel in parcels for row in parcel.rows):
-                found.rows += 1
-                found.kept += bool(row.samples)
-                found.tokens += sum(len(sample.ids) for sample in row.samples)
-                found.trained += sum(sample.steps for sample in row.samples)
-                found.overlong += row.overlong
-                found.first_overlong = found.first_overlong or (row.place if row.overlong else "")
-    first = next(filter(None, rows.ranks.gather([found.first_overlong])), "")
-    counts = rows.ranks.sum({name: value for name, value in vars(found).items() if isinstance(value, int)})
-    return Findings(**counts, first_overlong=first)
+    """Raises for the first broken row, and for a training source or a held-out set of which nothing is left."""
+    parts = [(part, "trained") for part in rows.splits.train.values()] + [(rows.splits.held_out, "measured")]
+    counts: Counter[str] = Counter()
+    first_overlong = ""
+    for part, use in parts:
+        if not part:
+            continue
+        found, first = _tokenised(part if reads_all else _start_of(part, rows), rows, in_workers=reads_all)
+        if not found["kept"]:
+            raise UserError(
+                f"All {found['rows']} rows that were read from {first} on are over {rows.limit} tokens "
+                f"(task.max_tokens), so nothing would be {use} there."
+            )
+        counts.update(found)
+        first_overlong = first_overlong or first
+    return Findings(**counts, first_overlong=first_overlong)
+
+
+def _tokenised(addresses: Sequence[Address], rows: RowEncoder, *, in_workers: bool) -> tuple[Counter[str], str]:
+    """The counts over all ranks, and the place of the first overlong row."""
+    counts: Counter[str] = Counter()
+    overlong: list[tuple[Address, str]] = []
+    workers = min((psutil.cpu_count() or 1) // rows.ranks.size, MAX_WORKERS) if in_workers else 0
+    with read_through(rows, addresses, 256, None, workers) as parcels:
+        for row in (row for parcel in parcels for row in parcel.rows):
+            tokens, trained = sum(len(s.ids) for s in row.samples), sum(s.steps for s in row.samples)
+            counts.update(
+                rows=1, kept=int(bool(row.samples)), tokens=tokens, trained=trained, overlong=int(row.overlong)
+            )
+            if row.overlong and not overlong:
+                overlong.append((row.address, row.place))
+    overlong = rows.ranks.gather(overlong)
+    return rows.ranks.sum(counts), min(overlong)[1] if overlong else ""
 
 
 def may_have_media(rows: RowEncoder) -> bool:
@@ -50,11 +70,11 @@ def may_have_media(rows: RowEncoder) -> bool:
         return False
     examples = (rows.task.read(*row) for row in rows.splits.stream(rows.splits.all()))
     has_media = (any(conversation.media for conversation in example.conversations) for example in examples)
-    return sum(map(len, rows.splits.files())) > MEDIA_SCAN_ROWS or any(has_media)
+    return rows.splits.rows > MEDIA_SCAN_ROWS or any(has_media)
 
 
-def _start_of(file: Sequence[Address], rows: RowEncoder) -> list[Address]:
-    first = list(islice(file, 10_000))
+def _start_of(part: Sequence[Address], rows: RowEncoder) -> list[Address]:
+    first = list(islice(part, 10_000))
     costs = rows.splits.sizes(first)
     if rows.encoder.model.media:
         examples = (rows.task.read(*row) for row in rows.splits.stream(first))

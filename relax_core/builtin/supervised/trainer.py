@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from relax_core.builtin.supervised.feed import Epochs, Parcels, feed, read_throu
 from relax_core.builtin.supervised.rows import Parcel, RowEncoder
 from relax_core.builtin.supervised.splits import Address, Splits
 from relax_core.builtin.supervised.survey import may_have_media, tokenise_rows
+from relax_core.config import Config
 from relax_core.data.order import RowOrder
 from relax_core.interfaces.backend import BackendFactory
 from relax_core.interfaces.state import MODEL_PART, SavedState, State
@@ -32,23 +34,29 @@ if TYPE_CHECKING:
     from relax_core.builtin.supervised.task import SupervisedTask
 
 LORA_LR_FACTOR = 10
+# The sections and keys that only reinforcement learning reads, with what a user who sets one may have meant.
+RL_SETTINGS = {
+    "optim.epochs": "run.epochs",
+    "rollout.prompts_per_step": "task.batch_size",
+    "rollout.max_tokens": "task.max_tokens",
+    "data.max_prompt_tokens": "task.max_tokens",
+    **dict.fromkeys(("optim.minibatches", "eval.samples", "eval.temperature", "eval.pass_reward")),
+    **dict.fromkeys(("rollout", "reward", "estimator", "loss", "filter", "critic")),
+}
 
 
 class SupervisedTrainer(Trainer):
     def __init__(self, task: SupervisedTask, job: Job, *, training: bool = True, reads_all: bool = False) -> None:
         self._task, self._job, self._ranks = task, job, job.ranks
+        if training:
+            _refuse_rl_settings(job.config)
         self._backends: BackendFactory = job.component("backend", job.default_backend)
         self._splits = splits = Splits(job.config, training=training)
         self._lines = task.survey(splits, job)
         self._rows, self._writer = _row_encoder(task, splits, job), task.reply_writer(job)
         self._held_out = splits.held_out or ([] if training else list(splits.all()))
         job.uses_media = may_have_media(self._rows)
-        self._found = found = tokenise_rows(self._rows, reads_all=reads_all)
-        if not found.kept:
-            raise UserError(
-                f"All {found.rows} rows that were read are over {self._rows.limit} tokens (task.max_tokens), "
-                f"so nothing would be trained. The first is {found.first_overlong}."
-            )
+        self._found = tokenise_rows(self._rows, reads_all=reads_all)
         order = RowOrder(splits.train, splits.weights, job.config.run.seed, job.config.data.order)
         self._epochs = Epochs(order, splits.training_rows, task.batch_size)
         lr = task.default_lr * (LORA_LR_FACTOR if job.config.model.lora.rank else 1)
@@ -62,13 +70,16 @@ class SupervisedTrainer(Trainer):
         splits = Splits(job.config)
         task.survey(splits, job)
         rows = _row_encoder(task, splits, job)
+        set_aside = set(splits.held_out if job.config.eval.holdout else ())
         for address in splits.all():
             for row in rows.encode([address]):
-                yield Preview(row.place, row.samples, f"over {rows.limit} tokens" if row.overlong else "")
+                held_out = address in set_aside or address.source == len(splits.train)
+                notes = ["held out"] * held_out + [f"over {rows.limit} tokens"] * row.overlong
+                yield Preview(row.place, row.samples, ", ".join(notes))
 
     def summary(self) -> list[str]:
         found, splits = self._found, self._splits
-        read = "all" if found.rows == sum(map(len, splits.files())) else "the first"
+        read = "all" if found.rows == splits.rows else "the first"
         lines = [
             f"{splits.training_rows} rows to train on, {self._task.batch_size} a step, and "
             f"{len(splits.held_out)} held out",
@@ -79,6 +90,14 @@ class SupervisedTrainer(Trainer):
                 f"{found.overlong} of them are over {self._rows.limit} tokens, and {found.rows - found.kept} "
                 f"are left out for it; the first is {found.first_overlong}"
             )
+        if splits.also_trained:
+            lines.append(f"{splits.also_trained} rows of eval.path are in the training data too, so not held out")
+        if len(splits.train) > 1:
+            visits = self._job.config.steps / self._epochs.steps * splits.training_rows / sum(splits.weights.values())
+            passes = (
+                f"{visits * splits.weights[name] / len(rows):.2f} over {name}" for name, rows in splits.train.items()
+            )
+            lines.append(f"By the weights in data.mix, the run's passes are {', '.join(passes)}")
         return lines + self._lines
 
     @contextmanager
@@ -160,6 +179,16 @@ class SupervisedTrainer(Trainer):
         count = totals.pop("count", 0)
         means = {name: total / count for name, total in totals.items()}
         return (means | self._task.derived(means) if count else {"loss": math.nan}), count
+
+
+def _refuse_rl_settings(config: Config) -> None:
+    defaults = asdict(Config())
+    for section, values in asdict(config).items():
+        for name, value in values.items():
+            key = f"{section}.{name}"
+            if (key in RL_SETTINGS or section in RL_SETTINGS) and value != defaults[section].get(name):
+                advice = f"Did you mean {meant}?" if (meant := RL_SETTINGS.get(key)) else "Leave it out."
+                raise UserError(f"{key} is for task.name=rl, and {config.task['name']} would ignore it. {advice}")
 
 
 def _row_encoder(task: SupervisedTask, splits: Splits, job: Job) -> RowEncoder:

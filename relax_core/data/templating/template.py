@@ -39,7 +39,10 @@ class ChatTemplate:
     @staticmethod
     def of(tokenizer: PreTrainedTokenizerBase, tools: list[dict[str, Any]] | None = None) -> "ChatTemplate":
         if not tokenizer.chat_template:
-            raise UserError("The row holds messages, but the model has no chat template.")
+            raise UserError(
+                "The row holds messages, but the model has no chat template. "
+                "Use its instruct version, or put a chat_template.jinja into a copy of its folder."
+            )
         try:
             return _template(tokenizer, tokenizer.get_chat_template(None, tools))
         except ValueError as error:
