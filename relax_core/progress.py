@@ -14,6 +14,7 @@ SHOWN = {
     "perplexity": "perplexity {:.4g}",
     "accuracy": "accuracy {:.3f}",
     "reply/length": "reply length {:.0f}",
+    "groups/kept": "groups kept {:.0f}",
 }
 # Shown only when they are not zero.
 TROUBLE = {

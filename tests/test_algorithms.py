@@ -73,6 +73,23 @@ def test_the_dynamic_filter_refills_a_step_and_gives_up_at_its_bound(train, tmp_
     assert (run.series("groups/kept"), run.series("groups/sampled")) == ([0, 0, 0], [12, 12, 12])
 
 
+def test_the_dynamic_filter_looks_at_its_part_where_that_applies(train, run_settings, tmp_path):
+    (tmp_path / "even.py").write_text("def flat(label):\n    return None if label % 2 else 1\n")
+    run_settings.remove(f"reward.name={tmp_path}/odd.py:share")
+    parts = [f"reward.parts.flat.name={tmp_path}/even.py:flat", f"reward.parts.odd.name={tmp_path}/odd.py:share"]
+    run = train(*parts, "filter.name=dynamic", "filter.part=flat", "rollout.max_refills=0")
+    for step, kept in enumerate(run.series("groups/kept"), 1):
+        odd_rows = [group["replies"] for group in run.groups(step) if group["label"] % 2]
+        assert kept == sum(len({reply["reward"] for reply in replies}) > 1 for replies in odd_rows)
+    assert 0 < sum(run.series("groups/kept")) < 12
+
+
+def test_importance_weights_can_be_turned_off(train):
+    levels = [f"loss.importance.level={level}" for level in ("token", "none")]
+    on, off = (train("rollout.staleness=1", "run.deterministic=true", level).series("loss") for level in levels)
+    assert on[0] == pytest.approx(off[0], abs=1e-5) and on[1] != pytest.approx(off[1], abs=1e-3)
+
+
 def test_a_mix_gives_each_file_its_share_and_its_curve(train, tmp_path):
     (tmp_path / "other.jsonl").write_text('{"question": "Why?"}\n')
     run = train(

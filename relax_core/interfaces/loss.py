@@ -48,13 +48,13 @@ def log_ratio(logp: Tensor, other: Tensor, mask: Tensor) -> Tensor:
 class ImportanceWeights:
     """Corrects for tokens that were sampled by older weights, or with other rounding."""
 
-    level: str = option("token", "One weight for each token, or for each reply.", choices=("token", "sequence", "off"))
+    level: str = option("token", "One weight for each token, or for each reply.", choices=("token", "sequence", "none"))
     low: float = option(0.0, "The least weight.", at_least=0, at_most=1)
     high: float = option(2.0, "The greatest weight.", at_least=1)
     mode: str = option("clamp", "What happens to a weight out of range.", choices=("clamp", "zero"))
 
     def weights(self, old_logp: Tensor, sampler_logp: Tensor, mask: Tensor) -> Tensor:
-        if self.level == "off":
+        if self.level == "none":
             return mask.to(old_logp.dtype)
         exponent = log_ratio(old_logp, sampler_logp, mask)
         ratio = (exponent.sum(-1, keepdim=True) if self.level == "sequence" else exponent).exp()

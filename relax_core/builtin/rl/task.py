@@ -90,6 +90,8 @@ class RlTrainer(Trainer):
         steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
         job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
         self._rewards = RewardParts(job, rows.all())
+        if self._filter:
+            self._filter.check(self._rewards.weights.keys())
         self._stop_ids = job.stop_ids
         self._version = 0
 
