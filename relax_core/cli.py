@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relax_core.errors import RunError, Stopped, UserError
-from relax_core.orphans import end_with_launcher
+from relax_core.orphans import LAUNCHER_PID, end_with_launcher
 
 if TYPE_CHECKING:
     from relax_core.config import Config
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return parsed.command(parsed) or 0
     except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _report(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except Stopped as stop:
         return 128 + stop.signal
@@ -47,6 +47,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _report(message: str) -> None:
+    if LAUNCHER_PID in os.environ and "RANK" in os.environ:
+        from relax_core.launcher import is_first_to_report
+
+        if not is_first_to_report(message):
+            return
+    print(message, file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,9 +100,30 @@ def _parser() -> argparse.ArgumentParser:
 def _config(settings: list[str]) -> Config:
     from relax_core.config_parser import load_config
 
-    if settings and ("=" not in settings[0] or Path(settings[0]).is_file()):
+    if settings and ("=" not in settings[0] or os.path.isfile(settings[0])):
         return load_config(settings[0], settings[1:])
     return load_config(None, settings)
+
+
+def _config_of_run(settings: list[str]) -> Config | None:
+    """If the first word is a run's folder: its config, with the model that it ended with."""
+    from relax_core.config_parser import load_config
+    from relax_core.run_folder import CONFIG, MODEL, STATUS, read_status
+    from relax_core.storage.runs import readable_run
+
+    if not settings or not os.path.isdir(folder := readable_run(settings[0], CONFIG, STATUS, MODEL)):
+        return None
+    run, *overrides = settings
+    keys = {override.partition("=")[0] for override in overrides}
+    # A run that is being taken further still holds the model of its earlier end.
+    if "model.path" not in keys and read_status(folder).get("stage", "finished") != "finished":
+        raise UserError(
+            f"{run} has not finished. To measure its newest weights, run `relax export {run} OUT`, "
+            f"and then `relax eval {run} model.path=OUT`."
+        )
+    # A file that the command names is measured whole, in place of the rows that the run held out.
+    cleared = ["eval.path=null", "eval.holdout=0"] if keys & {"data.path", "eval.path"} else []
+    return load_config(folder / CONFIG, [f"model.path={json.dumps(str(folder / MODEL))}", *cleared, *overrides])
 
 
 def _train(parsed: argparse.Namespace) -> int:
@@ -131,19 +161,14 @@ def _data(parsed: argparse.Namespace) -> None:
 
     job = Job(config)
     count = max(parsed.rows, 0) if parsed.rows is not None else None if parsed.json else 5
-    rows, tokenizer = islice(job.component("task", "rl").preview(job), count), job.model.tokenizer
+    rows, tokenizer = islice(job.task.preview(job), count), job.model.tokenizer
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for line in as_json(rows, tokenizer) if parsed.json else as_text(rows, tokenizer, colour=colour):
         print(line)
 
 
 def _evaluate(parsed: argparse.Namespace) -> None:
-    from relax_core.storage.runs import readable_run
-
-    settings = parsed.settings
-    if settings and (run := readable_run(settings[0], "config.yaml", "model")).is_dir():
-        settings = [str(run / "config.yaml"), f"model.path={json.dumps(str(run / 'model'))}", *settings[1:]]
-    config = _config(settings)
+    config = _config_of_run(parsed.settings) or _config(parsed.settings)
     from relax_core.loop import evaluate
     from relax_core.run_logs import write_lines
 

@@ -93,6 +93,22 @@ class RolloutConfig:
 
 
 @dataclass
+class RewardSettings:
+    parts: dict[str, Any] = option({}, "Several named rewards, in place of reward.name. Their weighted sum counts.")
+    timeout: float | None = option(None, "Seconds that one call may take. Default: 15 for math, else 120.", above=0)
+    workers: int | None = option(
+        None, "Scoring processes on each rank. Default: one a core, and more while rewards wait.", at_least=1
+    )
+
+
+@dataclass
+class PartSettings:
+    name: str = option("math", "A registered reward, or file.py:function.")
+    weight: float = option(1.0, "Multiplies this reward in the sum.")
+    sources: list[str] = option([], "Score only rows with one of these as data_source or rm_type. Default: all.")
+
+
+@dataclass
 class OptimConfig:
     lr: float | None = option(None, "AdamW's peak learning rate. Default: the task's.", at_least=0)
     schedule: str = option("constant", "How the rate falls after the warm-up.", choices=SCHEDULES)

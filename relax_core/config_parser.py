@@ -111,6 +111,8 @@ def _check_keys(schema: Any, values: Mapping[str, Any], prefix: str) -> None:
         if (is_dict or dataclasses.is_dataclass(hint)) and not isinstance(value, Mapping):
             example = "name" if is_dict else dataclasses.fields(hint)[0].name
             raise UserError(f"{prefix}{name} is a section, not a value. Set a key in it, as in {name}.{example}=...")
+        if hint == list[str] and isinstance(value, str) and "${" not in value:
+            raise UserError(f"{prefix}{name} is a list. Put brackets around it, as in [{value}].")
         is_not_text = hint in (str, str | None) and isinstance(value, Mapping | list | bool)
         if is_not_text or (hint == list[str] and isinstance(value, list) and bool in map(type, value)):
             raise UserError(f"{prefix}{name} must be text, but YAML reads it as {value!r:.80}. Put quotes around it.")

@@ -7,10 +7,11 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 
 import psutil
 import torch
-from torch.distributed import TCPStore
+from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -106,6 +107,14 @@ class Launcher:
         for pid in ranks:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL if at_once else number)
+
+
+def is_first_to_report(message: str) -> bool:
+    """Asked by a rank. Most errors are met by all ranks, but some by one alone, which need not be the first."""
+    with suppress(DistError):
+        store = TCPStore(LOOPBACK, int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=5))
+        return store.add(f"reported/{message!a}", 1) == 1
+    return True
 
 
 def _ending(code: int) -> str:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from relax_core.config import Config
+from relax_core.config import Config, PartSettings, RewardSettings
 from relax_core.errors import UserError, suggest
 from relax_core.hookspecs import HOOKS
 from relax_core.registry import Registry
@@ -17,6 +17,8 @@ def describe_options(section: str | None) -> Iterator[str]:
     if section is not None and section not in sections:
         raise UserError(f"There is no section {section!r}. {suggest(section, sections)}")
     if section in HOOKS:
+        for shared in (RewardSettings, PartSettings) if section == "reward" else ():
+            yield from _lines(shared, section)
         registry = Registry()
         for name in registry.names(section):
             yield f"{section}.name={name}"

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -74,8 +75,7 @@ class RunFolder:
         unfinished, replaced = self.path / f".{MODEL}.unfinished", self.path / f".{MODEL}.replaced"
 
         def prepare() -> None:
-            for leftover in (unfinished, replaced):
-                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(unfinished, ignore_errors=True)
             unfinished.mkdir()
 
         def publish() -> None:
@@ -83,9 +83,10 @@ class RunFolder:
             for path in (*unfinished.rglob("*"), unfinished):
                 disk.sync(path)
             if self.model.exists():
+                _retire(replaced, self.model)  # A kill may have left it.
                 self.model.rename(replaced)
             disk.rename(unfinished, self.model)
-            shutil.rmtree(replaced, ignore_errors=True)
+            _retire(replaced, self.model)
 
         self._write(self.model, prepare)
         with self._ranks.failing_together(), disk.writing(self.model):
@@ -122,9 +123,7 @@ class RunFolder:
             raise UserError(f"run.dir: another run is using {self.path}. Stop it, or choose another folder.") from None
         except OSError as error:
             raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from error
-        with suppress(OSError, ValueError):
-            return dict(json.loads((self.path / STATUS).read_bytes()))
-        return {}
+        return read_status(self.path)
 
     def _check(self) -> bool:
         """Whether the run is finished already."""
@@ -138,11 +137,12 @@ class RunFolder:
                 raise UserError(f"run.dir: {self.path} holds {taken[0]}, but no checkpoint. Choose another folder.")
             return False
 
+        if stage == "finished" and self._status["steps"] == config.steps and self.model.is_dir():
+            require_same_run(self._status["identity"], self.identity, finished=True)
+            return True
         saved = self._checkpoint.identity if self._checkpoint else self._status["identity"]
         accepted = [*config.checkpoint.accept, *(DATA_KEYS if stage == "stopped by data" else ())]
         changes = require_same_run(saved, self.identity, accepted)
-        if stage == "finished" and self._status["steps"] == config.steps and self.model.is_dir():
-            return True
         if not self._checkpoint and stage != "started":
             raise UserError(
                 f"run.dir: {self.path / CHECKPOINTS} holds no checkpoint to go on from. "
@@ -174,3 +174,17 @@ class RunFolder:
 
     def _write(self, what: Path, write: Callable[[], None]) -> None:
         self._ranks.on_first(disk.writing(what)(write))
+
+
+def read_status(run: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run / STATUS).read_bytes()))
+    return {}
+
+
+def _retire(old: Path, new: Path) -> None:
+    """A run's models all have the same files, so any other in the old folder is the user's, and moves to the new."""
+    for path in sorted(old.rglob("*")):
+        if not os.path.lexists(target := new / path.relative_to(old)):
+            path.rename(target)
+    shutil.rmtree(old, ignore_errors=True)

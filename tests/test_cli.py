@@ -47,6 +47,8 @@ def assert_one_message(stderr, *causes):
         ("data.path=broken.jsonl", ["broken.jsonl, row 2", "not valid JSON"]),
         ("reward.name=needy.py:score", ["reward.name", "needy.py", "not_installed"]),
         ("reward.name=odd.py:shar", ["reward.name", "share"]),
+        ("filter={name: dynamic, part: shar}", ["filter.part", "'shar'", "share"]),
+        ("model.lora.targets=q_proj", ["model.lora.targets", "[q_proj]"]),
         ("optim.lr", ["key=value", "optim.lr"]),
     ],
 )
@@ -63,6 +65,17 @@ def test_check_passes_without_the_weights_that_train_needs(settings, tmp_path, c
     assert not (tmp_path / "run").exists()
     assert main(["train", *settings]) == 2
     assert "weights" in capfd.readouterr().err.splitlines()[-1]
+
+
+def test_an_address_that_is_not_on_s3_is_not_taken_for_a_folder(settings, tmp_path, capfd):
+    assert main(["train", *settings, "run.dir=gs://team/run"]) == main(["export", "run", "gs://team/out"]) == 2
+    assert capfd.readouterr().err.count("a local folder") == 2
+    assert not (tmp_path / "gs:").exists()
+
+
+@pytest.mark.parametrize("command", ["check", "eval"])
+def test_a_first_setting_may_be_longer_than_a_file_name(command, run_settings):
+    assert main([command, f"data.system_prompt={'Think. ' * 50}", *run_settings]) == 0
 
 
 def test_check_counts_overlong_prompts(settings, tmp_path, capfd):
@@ -140,9 +153,10 @@ def test_a_run_draws_no_bars_in_a_log_and_saves_a_config_that_loads_again(run_se
 
 
 def test_options_lists_core_and_component_settings(capsys):
-    assert main(["options"]) == main(["options", "loss"]) == 0
+    assert main(["options"]) == main(["options", "loss"]) == main(["options", "reward"]) == 0
     listing = capsys.readouterr().out
     assert "model.path (required)" in listing and "model.lora.rank=0" in listing
     assert "loss.name=gspo" in listing and "loss.importance.high=2.0" in listing
+    assert "reward.timeout=null" in listing and "reward.url (required)" in listing
     assert main(["options", "optimizer"]) == 2
     assert "Did you mean optim?" in capsys.readouterr().err

@@ -63,8 +63,10 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[st
     return found
 
 
-def require_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], accepted: Collection[str]) -> list[str]:
-    """Raise unless every difference is accepted, and return a line for each."""
+def require_same_run(
+    saved: Mapping[str, Any], current: Mapping[str, Any], accepted: Collection[str] = (), *, finished: bool = False
+) -> list[str]:
+    """Raise unless every difference is accepted, and return a line for each. A finished run can accept none."""
     found = differences(saved, current)
     if MODEL_KEY in found:
         raise UserError(
@@ -75,11 +77,16 @@ def require_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], accep
         raise UserError(
             f"run.dir holds a run of another task. task.name: {found['task.name']}. Choose another run.dir."
         )
+    if finished and found:
+        raise UserError(
+            f"run.dir holds a finished run with other settings. {_listed(found, found)}. "
+            "Choose another run.dir, or take that run further with a larger run.steps."
+        )
     # Correcting a reward's code where it stands is how a run that it stopped goes on.
     corrected = [key for key in found if key.startswith("reward.") and _same(key, saved, current)]
     if refused := [key for key in found if not matches(key, [*accepted, *corrected])]:
         raise UserError(
-            f"run.dir holds a run with other settings. {'; '.join(f'{key}: {found[key]}' for key in refused)}. "
+            f"run.dir holds a run with other settings. {_listed(found, refused)}. "
             f"Choose another run.dir, or go on with the change by adding 'checkpoint.accept=[{','.join(refused)}]'."
         )
     return [f"Going on with a change to {key}: {how}." for key, how in found.items()]
@@ -110,6 +117,10 @@ def model_hash(path: str) -> str:
         return _hash([*weights, *(file for name in MODEL_FILES for file in find(name))])
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{MODEL_KEY}: the weights of {path} cannot be read. {describe(error)}") from error
+
+
+def _listed(found: Mapping[str, str], keys: Collection[str]) -> str:
+    return "; ".join(f"{key}: {found[key]}" for key in keys)
 
 
 def _same(key: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:

@@ -1,14 +1,11 @@
 """Reads a run's weights without resuming it."""
 
 import sys
-from functools import partial
 from pathlib import Path
 
 from relax_core.checkpoints.identity import MODEL_KEY, model_hash
 from relax_core.checkpoints.store import Checkpoint, CheckpointStore
 from relax_core.errors import UserError
-from relax_core.interfaces.backend import Backend
-from relax_core.interfaces.state import MODEL_PART
 from relax_core.job import Job
 
 
@@ -24,10 +21,3 @@ def newest_checkpoint(run: Path, job: Job) -> Checkpoint:
     if checkpoint.identity["contents"][MODEL_KEY] != job.ranks.on_first(lambda: model_hash(job.model_path)):
         raise UserError(f"{MODEL_KEY}: {job.config.model.path} is not the base model that {run} started from.")
     return checkpoint
-
-
-def load_newest(run: Path, job: Job, backend: Backend) -> int:
-    """Put that checkpoint into a backend that was started as the run's was, and return its step."""
-    checkpoint = newest_checkpoint(run, job)
-    backend.restore(partial(checkpoint.read, MODEL_PART))
-    return checkpoint.step

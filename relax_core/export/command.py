@@ -1,9 +1,7 @@
 """`relax export`: from a run's final model, or else from its newest checkpoint."""
 
-import json
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -18,14 +16,13 @@ from relax_core.interfaces.backend import ADAPTER_FOLDER
 from relax_core.interfaces.bridge import Classes
 from relax_core.interfaces.state import MODEL_PART
 from relax_core.job import Job
-from relax_core.run_folder import CONFIG, MODEL, STATUS
-from relax_core.storage import s3
+from relax_core.run_folder import CONFIG, MODEL, STATUS, read_status
 from relax_core.storage.runs import readable_run
 
 
 def export(run: str, out: str, overrides: Sequence[str] = (), *, adapter: bool = False, float32: bool = False) -> str:
     """Write the folder `out`, and say what it came from."""
-    if s3.is_s3(out):
+    if "://" in out:
         raise UserError(f"Export to a local folder. A run whose run.dir is on S3 puts its {MODEL}/ there.")
     folder = readable_run(run, CONFIG, STATUS)
     if not (folder / CONFIG).is_file():
@@ -35,7 +32,8 @@ def export(run: str, out: str, overrides: Sequence[str] = (), *, adapter: bool =
         raise UserError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
 
     # An unfinished run has a model too if it is being taken further, or if its last evaluation failed.
-    has_newer = not _is_finished(folder) and any((readable_run(run, CHECKPOINTS) / CHECKPOINTS).glob("step-*"))
+    finished = read_status(folder).get("stage") == "finished"
+    has_newer = not finished and any((readable_run(run, CHECKPOINTS) / CHECKPOINTS).glob("step-*"))
     if has_newer or float32 or not (model := readable_run(run, MODEL) / MODEL).is_dir():
         step = _from_checkpoint(run, Job(config), Path(out).expanduser(), adapter=adapter, float32=float32)
         return f"the checkpoint of step {step}"
@@ -44,12 +42,6 @@ def export(run: str, out: str, overrides: Sequence[str] = (), *, adapter: bool =
             if path.is_file():
                 shutil.copyfile(path, unfinished / path.name)
     return "the final model"
-
-
-def _is_finished(run: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError):
-        return json.loads((run / STATUS).read_bytes())["stage"] == "finished"
-    return False
 
 
 def _from_checkpoint(run: str, job: Job, out: Path, *, adapter: bool, float32: bool) -> int:

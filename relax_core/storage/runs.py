@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from relax_core.errors import UserError
 from relax_core.storage import cache, s3
 
 # Anything else in a run's folder on S3 is the user's, and is neither read nor deleted.
@@ -18,7 +19,11 @@ MARKER = re.compile(r"checkpoints/step-\d+/manifest\.json|model/config\.json")
 
 def working_folder(run: str) -> Path:
     """Where a run with this run.dir writes."""
-    return cache.cache_path("runs", run.rstrip("/")) if s3.is_s3(run) else Path(run).expanduser()
+    if s3.is_s3(run):
+        return cache.cache_path("runs", run.rstrip("/"))
+    if "://" in run:
+        raise UserError(f"run.dir must be a local folder or start with {s3.SCHEME}, not {run.partition('://')[0]}://.")
+    return Path(run).expanduser()
 
 
 def run_objects(url: str) -> dict[str, s3.S3Object]:

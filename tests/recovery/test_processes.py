@@ -164,7 +164,8 @@ def test_a_survivor_that_is_busy_still_hands_over_its_state(held, tmp_path):
 
 @pytest.mark.slow
 def test_a_mistake_is_not_retried_and_a_lasting_failure_is_given_up(start, rl, tmp_path):
-    assert "again" not in start(*rl, "run.ranks=1", "data.path=absent.jsonl").ends_with(2)
+    printed = start(*rl, "run.ranks=2", "data.path=absent.jsonl").ends_with(2)
+    assert "again" not in printed and printed.count("absent.jsonl") == 1
     (tmp_path / "fail-2").touch()
     printed = start(*rl, "run.ranks=1").ends_with(1)
     assert "3 restarts got no further than step 1" in printed

@@ -71,6 +71,7 @@ def test_a_reward_may_be_corrected_in_place_but_not_swapped(relax, rl, tmp_path)
     assert "reward.name" in relax("train", *rl, f"reward.name={tmp_path}/odd.py:share", code=2)
     with (tmp_path / "gated.py").open("a") as reward:
         reward.write("# Corrected.\n")
+    assert "finished run with other settings. reward.name" in relax("train", *rl, "run.steps=1", code=2)
     assert "Going on with a change to reward.name" in relax("train", *rl, "run.steps=2")
 
 
@@ -150,6 +151,30 @@ def test_rotation_deletes_only_what_relax_wrote(relax, sft, run):
     assert contents(checkpoints / "best") == best
     assert os.listdir(checkpoints / "step-000001") == ["notes.txt"]
     assert sorted(os.listdir(checkpoints)) == ["best", *(f"step-{step:06d}" for step in (0, 1, 3, 4, 99))]
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["at rest", "killed between the renames"])
+def test_a_new_model_keeps_the_files_that_the_user_put_beside_the_old(relax, sft, run, killed):
+    (run / "model" / "gguf").mkdir()
+    for name in ("README.md", "gguf/q4.gguf"):
+        (run / "model" / name).write_text("mine")
+    before = contents(run / "model")
+    if killed:
+        (run / "model").rename(run / ".model.replaced")
+    relax("train", *sft)
+    after = contents(run / "model")
+    assert after.keys() == before.keys() and not (run / ".model.replaced").exists()
+    assert [path.name for path in after if after[path] != before[path]] == ["model.safetensors"]
+
+
+def test_a_run_that_is_being_taken_further_is_not_measured_by_its_old_model(relax, rl, tmp_path):
+    relax("train", *rl, "run.steps=1")
+    (tmp_path / "fail-3").touch()
+    relax("train", *rl, "checkpoint.every=1", code=1)
+    (tmp_path / "fail-3").unlink()
+    assert "relax export" in relax("eval", tmp_path / "run", code=2)
+    assert "step 2" in relax("export", tmp_path / "run", tmp_path / "out")
+    assert "reward/mean" in relax("eval", tmp_path / "run", f"model.path={tmp_path}/out")
 
 
 def test_a_second_run_in_the_folder_is_refused(relax, sft):

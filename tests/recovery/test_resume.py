@@ -9,9 +9,6 @@ from safetensors.torch import load_file
 
 from relax_core.builtin.supervised.survey import START_BYTES
 from relax_core.checkpoints import saver
-from relax_core.checkpoints.loading import load_newest
-from relax_core.modeling.heads import LogProbHead
-from relax_core.testing.tiny import tiny_job
 
 
 @pytest.mark.parametrize(
@@ -40,6 +37,22 @@ def test_a_run_that_is_not_deterministic_trains_each_prompt_once(relax, rl, tmp_
     relax(*command)
     files = sorted((tmp_path / "run" / "rollouts").iterdir())
     assert [json.loads(line)["group"] for file in files for line in file.open()] == list(range(20))
+
+
+@pytest.mark.parametrize(
+    "change", ["data.system_prompt=Guess.", "rollout.temperature=0.3", "rollout.prompts_per_step=3"]
+)
+def test_buffered_replies_follow_an_accepted_change(relax, rl, change, tmp_path):
+    # The weights stand still, so any gap between sampler and trainer comes from a reply to another request.
+    command = ["train", *rl, "rollout.staleness=2", "optim.lr=0", "checkpoint.every=1"]
+    (tmp_path / "fail-2").touch()
+    relax(*command, code=1)
+    (tmp_path / "fail-2").unlink()
+    assert "Resuming after step 1" in relax(*command, change, f"checkpoint.accept=[{change.partition('=')[0]}]")
+    assert max(json.loads(line)["logprob_gap"] for line in (tmp_path / "run" / "metrics.jsonl").open()) < 1e-4
+    files = sorted((tmp_path / "run" / "rollouts").iterdir())
+    visits = [json.loads(line)["group"] for file in files for line in file.open()]
+    assert visits == list(range(len(visits)))
 
 
 @pytest.mark.parametrize("steps", [3, 5], ids=["within a pass", "at its end"])
@@ -105,15 +118,6 @@ def test_a_lora_checkpoint_holds_only_adapters(relax, sft, tmp_path):
     names = load_file(tmp_path / "run/checkpoints/step-000001/rank-00000.safetensors").keys()
     assert {name.split("/")[1] for name in names} == {"weights", "exp_avg", "exp_avg_sq", "step"}
     assert all(".lora_" in name for name in names)
-
-
-def test_weights_load_without_resuming(relax, sft, tiny, tmp_path):
-    relax("train", *sft, "run.steps=2")
-    job = tiny_job(tiny())
-    backend = job.component("backend", "fsdp").start(job, LogProbHead(None))
-    assert load_newest(tmp_path / "run", job, backend) == 2
-    weights = {name: weight.cpu() for name, weight in backend.weights()}
-    torch.testing.assert_close(weights, load_file(tmp_path / "run/model/model.safetensors"), atol=0, rtol=0)
 
 
 @pytest.mark.slow

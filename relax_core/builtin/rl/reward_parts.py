@@ -3,10 +3,10 @@
 import dataclasses
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from relax_core import UserError, option
+from relax_core import UserError
+from relax_core.config import PartSettings, RewardSettings
 from relax_core.config_parser import parse_options
 from relax_core.data.rows import Row
 from relax_core.errors import describe, suggest
@@ -18,22 +18,6 @@ T = TypeVar("T")
 # These follow "reward/" in metrics of their own.
 RESERVED_NAMES = ("mean", "std", "failed", "source")
 FUNCTION = "function"  # the registered reward that file.py:function is short for
-
-
-@dataclass
-class RewardSettings:
-    parts: dict[str, Any] = option({}, "Several named rewards, in place of reward.name. Their weighted sum counts.")
-    timeout: float | None = option(None, "Seconds that one call may take. Default: 15 for math, else 120.", above=0)
-    workers: int | None = option(
-        None, "Scoring processes on each rank. Default: one a core, and more while rewards wait.", at_least=1
-    )
-
-
-@dataclass
-class PartSettings:
-    name: str = option("math", "A registered reward, or file.py:function.")
-    weight: float = option(1.0, "Multiplies this reward in the sum.")
-    sources: list[str] = option([], "Score only rows with one of these as data_source or rm_type. Default: all.")
 
 
 class RewardParts:

@@ -1,8 +1,10 @@
 """Decides which prompts are sampled when: ahead of training by the staleness, and again for filtered groups."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import xxhash
 
 from relax_core.builtin.rl.buffer import decoded, encoded
 from relax_core.builtin.rl.groups import Arrivals, Completions, Group, GroupSampler, Sampling
@@ -13,10 +15,12 @@ from relax_core.job import Job
 
 TRAINING_STREAM = 0
 
+Visits = Sequence[tuple[int, Prompt]]
+
 
 class _Batch(NamedTuple):
     step: int
-    first_visit: int
+    visits: Visits  # of all ranks
     groups: Arrivals
 
 
@@ -33,7 +37,7 @@ class Rollouts:
         """
         last = min(step + self._config.staleness, self._job.config.steps)
         while (upcoming := step + len(self._ahead)) <= last:
-            self._ahead.append(self._submit(upcoming))
+            self._ahead.append(self._submit(upcoming, self._order.take(self._config.prompts_per_step)))
         return self._ahead.popleft().groups
 
     def refilled(self, groups: list[Group], keep: GroupFilter, step: int) -> tuple[list[Group], list[Group]]:
@@ -44,7 +48,7 @@ class Rollouts:
             chosen = sorted(self._job.ranks.gather(passed))[:wanted]
             if len(chosen) == wanted or not refills_left:
                 break
-            sampled += self._submit(step).groups
+            sampled += self._submit(step, self._order.take(wanted)).groups
         return [group for group in sampled if group.visit in chosen], sampled
 
     def state(self) -> dict[str, Any]:
@@ -53,20 +57,29 @@ class Rollouts:
         A deterministic run has finished them all. Any other samples the unfinished ones again when it resumes.
         """
         ahead = []
-        for step, first_visit, groups in self._ahead:
+        for step, visits, groups in self._ahead:
             replies = [[*key, encoded(completion)] for key, completion in groups.completions().items()]
-            ahead.append({"step": step, "first_visit": first_visit, "replies": self._job.ranks.gather(replies)})
+            place = {"step": step, "first_visit": visits[0][0], "prompts": len(visits)}
+            ahead.append(place | {"requests": self._hash(visits), "replies": self._job.ranks.gather(replies)})
         return {"visited": self._order.visited, "ahead": ahead}
 
     def restore(self, state: dict[str, Any]) -> None:
         for batch in state["ahead"]:
             self._order.visited = batch["first_visit"]
-            known = {(visit, member): decoded(reply) for visit, member, reply in batch["replies"]}
-            self._ahead.append(self._submit(batch["step"], known))
+            visits = self._order.take(batch["prompts"])
+            # After an accepted change of data or settings, the saved replies may answer other prompts.
+            replies = batch["replies"] if batch["requests"] == self._hash(visits) else []
+            known = {(visit, member): decoded(reply) for visit, member, reply in replies}
+            self._ahead.append(self._submit(batch["step"], visits, known))
         self._order.visited = state["visited"]
 
-    def _submit(self, step: int, known: Completions | None = None) -> _Batch:
-        config, first_visit = self._config, self._order.visited
-        visits = self._job.ranks.share(self._order.take(config.prompts_per_step))
+    def _submit(self, step: int, visits: Visits, known: Completions | None = None) -> _Batch:
+        config = self._config
         sampling = Sampling(TRAINING_STREAM, config.group_size, config.temperature, config.top_p)
-        return _Batch(step, first_visit, self._sampler.submit(visits, sampling, step, known))
+        return _Batch(step, visits, self._sampler.submit(self._job.ranks.share(visits), sampling, step, known))
+
+    def _hash(self, visits: Visits) -> str:
+        """Of what a batch asks of the engine."""
+        config = self._config
+        prompts = [xxhash.xxh3_128_hexdigest(prompt.ids.tobytes()) for _, prompt in visits]
+        return xxhash.xxh3_128_hexdigest(repr([prompts, config.temperature, config.top_p, config.max_tokens]).encode())
