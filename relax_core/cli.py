@@ -20,6 +20,17 @@ if TYPE_CHECKING:
 # Compiled kernels are worth keeping past a reboot, which torch's default folder does not survive.
 COMPILE_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "relax" / "compiled"
 
+CPU_TUNING = {
+    # By default torch's threads spin for milliseconds, and one other busy process then slows a run twentyfold.
+    "GOMP_SPINCOUNT": "2000",
+    "KMP_BLOCKTIME": "1",
+    # With the engine's threads beside the trainer's they would hardly spin at all, and sleep between small operations.
+    "OMP_WAIT_POLICY": "ACTIVE",
+    # oneDNN keeps a kernel for each shape, and packed micro-batches seldom have the same one twice.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192",
+    "LRU_CACHE_CAPACITY": "192",
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     end_with_launcher()
@@ -30,8 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     parsed.settings = getattr(parsed, "settings", []) + rest
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILE_CACHE))
-    # By default torch's threads spin for milliseconds, and one other busy process then slows a run twentyfold.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    for name, value in CPU_TUNING.items():
+        os.environ.setdefault(name, value)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
