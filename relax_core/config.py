@@ -166,6 +166,10 @@ class Config:
     estimator: dict[str, Any] = field(default_factory=dict)
     loss: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # By key: the ${oc.env:NAME} that a setting came from, which is stored in place of what may be a secret.
+        self.references: dict[tuple[str | int, ...], str] = {}
+
     def sources(self, *, training: bool = True) -> dict[str, SourceConfig]:
         """The training files by name, each with its columns. An evaluation of eval.path needs none."""
         data = self.data

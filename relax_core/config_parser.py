@@ -4,7 +4,7 @@ import dataclasses
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -17,6 +17,10 @@ from relax_core.errors import UserError, suggest
 from relax_core.options import check_options
 
 T = TypeVar("T")
+Key = tuple[str | int, ...]
+
+# These sections reach services, so they may be given keys.
+SECRET_SECTIONS = ("reward", "engine")
 
 
 def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -24,12 +28,19 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     layers += [_read_override(override) for override in overrides]
     config = _parse(Config, layers, key="")
     config.model.path = os.path.expanduser(config.model.path)  # A shell leaves the ~ in model.path=~/model.
+    written = OmegaConf.to_container(OmegaConf.merge({}, *map(dict, layers)))
+    config.references = dict(_references(written))
     return config
 
 
 def dump_config(config: Config) -> str:
     """YAML that `load_config` reads back as `config`."""
-    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(config)))
+    return OmegaConf.to_yaml(storable(config))
+
+
+def storable(config: Config) -> dict[str, Any]:
+    """The settings as `dump_config` spells them, with no secret from the environment."""
+    return _escaped(dataclasses.asdict(config), config.references)
 
 
 def parse_options(schema: type[T], *layers: Mapping[str, Any], key: str = "") -> T:
@@ -37,17 +48,26 @@ def parse_options(schema: type[T], *layers: Mapping[str, Any], key: str = "") ->
 
     The values are taken as they stand, since `load_config` has already resolved them.
     """
-    return _parse(schema, [_escaped(layer) for layer in layers], key)
+    return _parse(schema, [_escaped(layer, {}) for layer in layers], key)
 
 
-def _escaped(value: Any) -> Any:
-    """`value` with its text spelled so that OmegaConf finds no interpolation in it."""
+def _references(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
+    if isinstance(value, str) and key[0] in SECRET_SECTIONS and "${oc.env:" in value:
+        # With a default, since an export must open the config where the variable is not set.
+        yield key, re.sub(r"(\$\{oc\.env:\s*\w+\s*)\}", r"\1,''}", value)
+    elif isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _references(item, (*key, name))
+
+
+def _escaped(value: Any, references: Mapping[Key, str], key: Key = ()) -> Any:
+    """`value` with its text spelled so that OmegaConf finds no interpolation in it, but for `references`."""
     if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+        return references.get(key) or re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     if isinstance(value, Mapping):
-        return {name: _escaped(item) for name, item in value.items()}
+        return {name: _escaped(item, references, (*key, name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
+        return [_escaped(item, references, (*key, index)) for index, item in enumerate(value)]
     return value
 
 

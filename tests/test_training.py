@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from relax_core.cli import main
+from relax_core.config_parser import load_config
 
 # Adam's first steps are as large for a gradient of rounding noise as for any other.
 WEIGHT_TOLERANCE = {"atol": 1e-3, "rtol": 0}
@@ -166,3 +167,14 @@ def test_gsm8k_trains_given_its_column_names(train, public_file):
         "reward.name=math",
     )
     assert run.series("reward/failed") == [0, 0, 0]
+
+
+def test_a_secret_from_the_environment_reaches_the_reward_and_no_file(train, tmp_path, monkeypatch):
+    (tmp_path / "keyed.py").write_text("def score(response_ids, key):\n    return len(key) + response_ids[0] % 2\n")
+    monkeypatch.setenv("JUDGE_KEY", "hunter2-secret")
+    run = train(f"reward.name={tmp_path}/keyed.py:score", "reward.kwargs.key=${oc.env:JUDGE_KEY}", "run.steps=1")
+    assert run.metrics[0]["reward/mean"] >= len("hunter2-secret")
+    assert not [file for file in run.folder.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    assert load_config(run.folder / "config.yaml").reward["kwargs"]["key"] == "hunter2-secret"
+    monkeypatch.delenv("JUDGE_KEY")
+    assert main(["export", str(run.folder), str(tmp_path / "out"), "--float32"]) == 0

@@ -1,6 +1,5 @@
 """What makes two commands the same run: the settings that shape training, and the content of the model and data."""
 
-import dataclasses
 import json
 from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -12,6 +11,7 @@ from transformers.utils import cached_file
 
 from relax_core.checkpoints.disk import checksum, checksums
 from relax_core.config import Config
+from relax_core.config_parser import storable
 from relax_core.data.files import find_files
 from relax_core.data.index import SUFFIXES
 from relax_core.errors import UserError, describe
@@ -132,7 +132,7 @@ def _hash(files: list[Path], *more: str) -> str:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    flat = _flat(json.loads(json.dumps(dataclasses.asdict(config), default=str)))
+    flat = _flat(json.loads(json.dumps(storable(config), default=str)))
     return {key: value for key, value in flat if key in FIXED_KEYS or not matches(key, FREE_KEYS)}
 
 
