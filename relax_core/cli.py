@@ -28,7 +28,7 @@ CPU_TUNING = {
     "OMP_WAIT_POLICY": "ACTIVE",
     # oneDNN keeps a kernel for each shape, and packed micro-batches seldom have the same one twice.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192",
-    "LRU_CACHE_CAPACITY": "192",
+    "LRU_CACHE_CAPACITY": "8",
 }
 
 
