@@ -48,6 +48,8 @@ jobs:
           python-version: ${{ matrix.python }}
       - uses: mamba-org/setup-micromamba@v2
       - run: scripts/install -e ".[dev]" && scripts/install-tools
+      - run: scripts/install-sglang
+        if: matrix.python == '3.11'
       - run: scripts/run-tests
 
   gpu:

@@ -39,12 +39,18 @@ def relax_loss_mask_dialects() -> list[Component]:
 
 @hookimpl
 def relax_rollout_engines() -> list[Component]:
-    return _components("engine.factory", ("embedded", "Embedded", "Samples in the trainer's process"))
+    return [
+        *_components("engine.factory", ("embedded", "Embedded", "Samples in the trainer's process")),
+        *_components("sglang.factory", ("sglang", "Sglang", "A pool of SGLang servers, started here or at URLs")),
+    ]
 
 
 @hookimpl
 def relax_weight_sync_strategies() -> list[Component]:
-    return _components("colocated", ("colocated", "Colocated", "Shares tensors with an engine in the same process"))
+    return [
+        *_components("colocated", ("colocated", "Colocated", "Shares tensors with an engine in the same process")),
+        *_components("sglang.files", ("files", "Files", "Writes a checkpoint, which SGLang servers load")),
+    ]
 
 
 @hookimpl

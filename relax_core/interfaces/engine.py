@@ -73,6 +73,12 @@ class EngineFactory(ABC):
     # Whether its engines honour `Request.media`.
     reads_media: ClassVar[bool] = False
 
+    # The weight-sync strategy of a config that names none.
+    default_sync: ClassVar[str] = "colocated"
+
+    def prepare(self, job: Job) -> None:  # noqa: B027
+        """Before any weights load: raise UserError for what its engines cannot do in this job."""
+
     @abstractmethod
     def start(self, job: Job, max_length: int) -> Engine:
         """An engine for requests whose prompt and reply take at most `max_length` tokens."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from relax_core.interfaces.engine import Engine
+from relax_core.interfaces.engine import Engine, EngineFactory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 @dataclass
 class WeightSync(ABC):
+    def check(self, engines: EngineFactory) -> None:  # noqa: B027
+        """Before any weights load: raise UserError if it cannot reach these engines."""
+
     @abstractmethod
     def push(self, weights: Iterable[tuple[str, Tensor]], engine: Engine, version: int) -> None:
         """Make the paused engine serve `weights` as `version`.

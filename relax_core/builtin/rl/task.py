@@ -52,6 +52,7 @@ class RlTask(Task):
 
     def evaluate(self, job: Job) -> Report:
         factory: EngineFactory = job.component("engine", "embedded")
+        factory.prepare(job)
         rows = PromptRows.read(job.config, training=False)
         chosen = rows.held_out or rows.all()
         rewards, encoder = RewardParts(job, chosen), PromptEncoder(job.config, job.model)
@@ -78,7 +79,9 @@ class RlTrainer(Trainer):
         self._filter: GroupFilter | None = job.component("filter")
         self._backends: BackendFactory = job.component("backend", job.default_backend)
         self._engines: EngineFactory = job.component("engine", "embedded")
-        self._sync: WeightSync = job.component("weight_sync", "colocated")
+        self._engines.prepare(job)
+        self._sync: WeightSync = job.component("weight_sync", self._engines.default_sync)
+        self._sync.check(self._engines)
         self._check_sizes()
 
         rows = PromptRows.read(job.config)

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
+from relax_core import UserError
 from relax_core.interfaces.backend import Backend
 from relax_core.interfaces.engine import EngineFactory, Request
 from relax_core.interfaces.weight_sync import WeightSync
@@ -16,7 +17,11 @@ class ReplyWriter:
     def __init__(self, job: Job, max_tokens: int) -> None:
         self._job, self._max_tokens = job, max_tokens
         self._engines: EngineFactory = job.component("engine", "embedded")
-        self._sync: WeightSync = job.component("weight_sync", "colocated")
+        if job.uses_media and not self._engines.reads_media:
+            raise UserError(f"The rows may have media, but the engine {job.config.engine['name']} reads only text.")
+        self._engines.prepare(job)
+        self._sync: WeightSync = job.component("weight_sync", self._engines.default_sync)
+        self._sync.check(self._engines)
 
     def write(self, samples: Sequence[Sample], backend: Backend) -> list[dict[str, str]]:
         """Greedy replies. The engine lives only for this call, so that training has its memory back."""
