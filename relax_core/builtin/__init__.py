@@ -50,6 +50,7 @@ def relax_weight_sync_strategies() -> list[Component]:
     return [
         *_components("colocated", ("colocated", "Colocated", "Shares tensors with an engine in the same process")),
         *_components("sglang.files", ("files", "Files", "Writes a checkpoint, which SGLang servers load")),
+        *_components("sglang.broadcast", ("broadcast", "Broadcast", "Sends buckets to SGLang servers by NCCL or gloo")),
     ]
 
 

@@ -7,6 +7,7 @@ import httpx2
 import numpy as np
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from relax_core import RunError, UserError
 from relax_core.builtin.sglang.checkpoints import Checkpoint
@@ -164,13 +165,30 @@ class TestFiles(SyncContract):
                 engine.submit(requests())
 
 
+class TestBroadcast(SyncContract):
+    __test__ = True
+    component = "broadcast"
+
+    @pytest.fixture(autouse=True)
+    def use_several_buckets(self):
+        self.options = {"bucket_mb": 0.03}
+
+    def test_a_name_that_the_checkpoint_lacks_is_not_sent(self):
+        file = self.checkpoint / "model.safetensors"
+        save_file({name.removeprefix("model."): x.clone() for name, x in load_file(file).items()}, file)
+        with self.running_engine() as engine, pytest.raises(UserError, match="another name"):
+            self.push(self.changed_weights().items(), engine, 1)
+
+
 @pytest.fixture
 def on_both_servers(launched, url, qwen3):
     urls = ",".join(server.url for server in launched.pool.servers)
     return [f"model.path={qwen3}", "engine.name=sglang", f"engine.urls=[{urls}]"]
 
 
-@pytest.mark.parametrize("settings", [["eval.holdout=2"], ["rollout.temperature=0.7", "model.lora.rank=2"]])
+@pytest.mark.parametrize(
+    "settings", [["eval.holdout=2"], ["rollout.temperature=0.7", "model.lora.rank=2", "weight_sync.name=broadcast"]]
+)
 def test_the_trainer_agrees_with_the_servers_after_updates(train, launched, on_both_servers, settings):
     run = train(*on_both_servers, *settings)
     assert min(run.series("grad_norm")) > 0
@@ -192,7 +210,7 @@ def test_an_async_run_resumes_and_agrees_once_its_weights_stand_still(train, run
 
 
 class TestPool(OnQwen3, ModelContract):
-    kind, component = "weight_sync", "files"
+    kind, component = "weight_sync", "broadcast"
 
     @pytest.fixture(autouse=True)
     def give_new_weights(self, launched, _use_temporary_folder):
@@ -200,8 +218,8 @@ class TestPool(OnQwen3, ModelContract):
         eventually(lambda: len(self.pool.servers) == 2)
         self.current = self.push(1)
 
-    def push(self, version):
-        weights = self.changed_weights(version)
+    def push(self, version, seed=None):
+        weights = self.changed_weights(seed or version)
         with self.engine.paused():
             self.subject.push(weights.items(), self.engine, version)
         return self.saved(weights)
@@ -230,15 +248,18 @@ class TestPool(OnQwen3, ModelContract):
         processes = processes_of(victim)
         futures = self.engine.submit(asked)
         eventually(lambda: victim.load)
-        processes[0].kill()
+        with self.engine.paused():
+            processes[0].kill()
+            # The same weights again, so that the replies stay comparable. The pool finds out during this update.
+            self.push(2, seed=1)
         assert ids_of([future.result(PATIENCE_SECONDS) for future in futures]) == ids_of(undisturbed)
         assert self.pool.servers == [survivor]
         eventually(lambda: all(map(has_ended, processes)))
 
-        self.current = self.push(2)
+        self.current = self.push(3)
         eventually(lambda: len(self.pool.servers) == 2)
         assert self.served(requests()) == [2, 2]
-        assert versions_of(sample(self.engine, requests())) == {2}
+        assert versions_of(sample(self.engine, requests())) == {3}
 
 
 def test_a_hung_server_ends_the_run_if_it_is_the_only_one(launched, url, qwen3):

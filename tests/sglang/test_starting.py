@@ -32,6 +32,7 @@ def sglang_settings(run_settings, monkeypatch):
         ([*ATTACHED, "engine.urls=['http://me:secret@127.0.0.1:1']"], "holds a login"),
         ([*ATTACHED, "engine.urls=[http://127.0.0.1:1,http://127.0.0.1:1/]"], "twice"),
         ([*ATTACHED, "engine.urls=[http://node.invalid:1]"], "weight_sync.dir is required"),
+        ([*ATTACHED, "engine.urls=[http://node.invalid:1]", "weight_sync.name=broadcast"], "only servers on loopback"),
     ],
 )
 def test_check_refuses(sglang_settings, capsys, settings, message):
@@ -47,7 +48,7 @@ def test_attaching_needs_the_key(sglang_settings, capsys, monkeypatch):
     assert "SGLANG_ADMIN_API_KEY" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["files"])
+@pytest.mark.parametrize("name", ["files", "broadcast"])
 def test_a_strategy_for_servers_needs_them(run_settings, capsys, name):
     assert main(["check", *run_settings, f"weight_sync.name={name}"]) == 2
     assert "needs engine.name=sglang" in capsys.readouterr().err
