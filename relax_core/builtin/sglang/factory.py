@@ -2,12 +2,10 @@
 
 import importlib.util
 import os
-import resource
 import secrets
 import shlex
 import shutil
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -51,8 +49,6 @@ class Sglang(EngineFactory):
 
     def start(self, job: Job, max_length: int) -> Engine:
         self.prepare(job)
-        with suppress(ValueError, OSError):  # Each reply in flight holds a socket.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         path = str(Path(job.model_path).absolute()) if Path(job.model_path).is_dir() else job.model_path
         return SglangEngine(job, max_length, path, partial(self._sources, job, path), self.timeout)
 

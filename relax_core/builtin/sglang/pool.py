@@ -5,7 +5,9 @@ It knows nothing of tokens or training. Everything here runs on one event loop.
 
 import asyncio
 import logging
+import resource
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -44,6 +46,7 @@ class Pool:
         self._hopeless: set[int] = set()
         self._pauses, self._paused = 0, list[Server]()
         self._joining, self._updating = 0, False
+        self._sockets = asyncio.Semaphore(_spare_sockets())
         self._changed, self._open = asyncio.Event(), asyncio.Event()
 
     async def start(self) -> None:
@@ -53,6 +56,10 @@ class Pool:
 
     async def run(self, work: Callable[[Server], Awaitable[T]], affinity: Affinity) -> T:
         """Run `work` on a server, and again on another if that fails."""
+        async with self._sockets:
+            return await self._run(work, affinity)
+
+    async def _run(self, work: Callable[[Server], Awaitable[T]], affinity: Affinity) -> T:
         attempts = 0
         while attempts < REQUEST_ATTEMPTS:
             while not self._open.is_set():
@@ -215,3 +222,10 @@ class Pool:
             self._open.set()
         else:
             self._open.clear()
+
+
+def _spare_sockets() -> int:
+    """Each request in flight holds a socket. With none left for probes, healthy servers would look dead."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # The rest are for files and idle connections.

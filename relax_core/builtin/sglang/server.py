@@ -56,14 +56,14 @@ class Server:
             raise ServerError(f"{self.url} did not answer within {seconds:g} seconds.") from None
 
     async def get(self, route: str, seconds: float) -> Any:
-        return await self.within(seconds, self._ask("GET", route, None))
+        return self._parsed(await self.within(seconds, self._ask("GET", route, None)))
 
     async def post(self, route: str, **body: Any) -> Any:
-        return await self._ask("POST", route, json.dumps(body).encode())
+        return self._parsed(await self._ask("POST", route, json.dumps(body).encode()))
 
     async def generate(self, body: bytes) -> Any:
         async with self._slots:
-            return await self._ask("POST", "/generate", body)
+            return self._parsed(await self._ask("POST", "/generate", body))
 
     def lose(self, why: ServerError) -> None:
         """Fail every call, those that wait included."""
@@ -80,7 +80,14 @@ class Server:
                         await self._exchange("POST", route, json.dumps(body).encode())
         await self._session.close()
 
-    async def _ask(self, method: str, route: str, body: bytes | None) -> Any:
+    def _parsed(self, answer: bytes) -> Any:
+        """Only in the caller's task: answers that waited for it as many small lists would cost full collections."""
+        try:
+            return json.loads(answer or "null")
+        except ValueError:
+            raise ServerError(f"{self.url} does not answer in JSON, so it is not an SGLang server.") from None
+
+    async def _ask(self, method: str, route: str, body: bytes | None) -> bytes:
         if not self.lost.done():
             exchange = asyncio.create_task(self._exchange(method, route, body))
             self._exchanges.add(exchange)
@@ -93,12 +100,12 @@ class Server:
                 self._exchanges.discard(exchange)
         raise ServerError(str(self.lost.result()))
 
-    async def _exchange(self, method: str, route: str, body: bytes | None) -> Any:
+    async def _exchange(self, method: str, route: str, body: bytes | None) -> bytes:
         try:
             async with self._session.request(method, self.url + route, data=body, allow_redirects=False) as response:
                 answer = await response.read()
             if response.status == 200:
-                return json.loads(answer or "null")
+                return answer
         except (aiohttp.ClientError, OSError, ValueError) as error:
             kind = Unreachable if isinstance(error, aiohttp.ClientConnectorError) else ServerError
             raise kind(f"{self.url} gave no answer to {route}. {describe(error)}") from None
