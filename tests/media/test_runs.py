@@ -45,7 +45,8 @@ def test_in_rl_the_trainer_sees_what_the_sampler_saw(train, rl, tmp_path, settin
     assert " bytes>" in json.dumps(run.groups(1))
 
 
-@pytest.mark.parametrize("towers", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("towers", [False, True])
 def test_a_rank_with_images_and_a_rank_with_text_train_as_one_rank_does(train, subject, towers):
     alone, shared = (train(*SFT, f"bridge.train_towers={towers}", ranks=ranks) for ranks in (1, 2))
     for name in ("loss", "grad_norm"):

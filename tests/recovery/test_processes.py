@@ -39,10 +39,8 @@ def assert_all_end(processes):
     assert not processes
 
 
-@pytest.mark.parametrize(
-    ("number", "settings"),
-    [(signal.SIGTERM, []), pytest.param(signal.SIGINT, ["run.ranks=2"], marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "settings"), [(signal.SIGTERM, []), (signal.SIGINT, ["run.ranks=2"])])
 def test_a_signal_saves_the_step_and_the_run_goes_on_unchanged(held, start, rl, relax, number, settings, tmp_path):
     running = held(*settings)
     # A scheduler sends SIGTERM to every process of a job.

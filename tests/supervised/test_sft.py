@@ -58,6 +58,7 @@ def test_workers_and_micro_batches_do_not_change_the_run(train):
     np.testing.assert_allclose(split.series("grad_norm"), alone.series("grad_norm"), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one_even_when_one_has_no_row(train):
     settings = ("task.batch_size=6", "eval.holdout=3", "backend.micro_batch_tokens=100")  # The last step has one row.
     one, two = train(*settings), train(*settings, ranks=2)
@@ -135,6 +136,7 @@ def test_check_reads_the_rows_that_training_starts_without(run_settings, write, 
     assert capsys.readouterr().err.startswith(error.strip())
 
 
+@pytest.mark.slow
 def test_one_ranks_data_error_stops_all_with_that_error(run_settings, write, chats):
     path = write([*({"messages": chat} for chat in chats), {"messages": [{"role": "user", "content": "?"}]}])
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
