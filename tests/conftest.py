@@ -9,6 +9,10 @@ import torch
 from relax_core.cli import main
 from relax_core.testing.tiny import write_tiny_model
 
+# The tests run side by side, and their models are too small to gain from more threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 # Read when the kernels are defined, so it must be set before any test imports them.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
