@@ -12,6 +12,7 @@ from relax_core.config import Config
 from relax_core.config_parser import parse_options
 from relax_core.determinism import choose_gpu_kernels
 from relax_core.errors import UserError
+from relax_core.interfaces.backend import BackendFactory
 from relax_core.interfaces.bridge import (
     Classes,
     LanguageModel,
@@ -77,6 +78,17 @@ class Job:
         if not self.config.task.get("name") and (keys := sorted(self.config.task.keys() - {"name"})):
             raise UserError(f"task.{keys[0]} is set, but the default task, rl, has no settings. Set task.name.")
         return self.component("task", "rl")
+
+    @property
+    def planned_ranks(self) -> int:
+        """How many ranks train. `relax check` runs on one, whatever run.ranks says."""
+        return self.ranks.size if self.ranks.size > 1 else self.config.run.ranks or 1
+
+    @cached_property
+    def backend(self) -> BackendFactory:
+        factory: BackendFactory = self.component("backend", self.default_backend)
+        factory.prepare(self)
+        return factory
 
     @property
     def default_backend(self) -> str:

@@ -11,7 +11,12 @@ from relax_core import hookspecs
 from relax_core.errors import UserError, describe, suggest
 from relax_core.hookspecs import HOOKS, Component
 
-OUR_PACKAGES = {("backend", "fsdp"): "relax-fsdp"}
+OUR_PACKAGES = {
+    ("backend", "fsdp"): "relax-fsdp",
+    ("backend", "megatron"): "relax-megatron",
+    ("launcher", "ray"): "relax-ray",
+    ("reward", "judge"): "relax-genrm",
+}
 
 
 @dataclass(frozen=True)

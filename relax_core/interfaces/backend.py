@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +61,14 @@ class Backend(ABC):
     def apply_gradient(self, lr: float) -> None:
         """Update the weights and clear the gradient. A gradient that is not finite is only cleared."""
 
+    @contextmanager
+    def offloaded(self) -> Iterator[None]:
+        """Within this block, leave the device's memory to engines in other processes. Only `weights` may be called."""
+        import torch
+
+        torch.cuda.empty_cache()
+        yield
+
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole weight once, under the bridge's name, in compute precision, with adapters merged in."""
@@ -85,6 +94,9 @@ class Backend(ABC):
 
 @dataclass
 class BackendFactory(ABC):
+    def prepare(self, job: Job) -> None:  # noqa: B027
+        """Before any weights load: raise UserError for what it cannot do on `job.planned_ranks` ranks."""
+
     @abstractmethod
     def start(self, job: Job, head: Head, *, reference: bool = False) -> Backend:
         """Load the job's model under `head`.

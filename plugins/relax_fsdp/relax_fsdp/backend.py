@@ -46,9 +46,11 @@ class Fsdp(BackendFactory):
     )
     replicas: int = option(1, "Copies of the sharded model. With several, a lost rank costs one step.", at_least=1)
 
+    def prepare(self, job: Job) -> None:
+        if job.planned_ranks % self.replicas:
+            raise UserError(f"backend.replicas={self.replicas} does not divide the run's {job.planned_ranks} ranks.")
+
     def start(self, job: Job, head: Head, *, reference: bool = False) -> Backend:
-        if job.ranks.size % self.replicas:
-            raise UserError(f"backend.replicas={self.replicas} does not divide the run's {job.ranks.size} ranks.")
         job.has_replicas = self.replicas > 1
         return FsdpBackend(self, job, head, reference)
 

@@ -21,7 +21,7 @@ from relax_core.builtin.rl.scoring import Scoring
 from relax_core.builtin.rl.statistics import summarise
 from relax_core.data.order import RowOrder
 from relax_core.data.prompts import PromptEncoder, PromptRows
-from relax_core.interfaces.backend import Backend, BackendFactory
+from relax_core.interfaces.backend import Backend
 from relax_core.interfaces.engine import EngineFactory
 from relax_core.interfaces.estimator import AdvantageEstimator
 from relax_core.interfaces.filter import GroupFilter
@@ -77,7 +77,7 @@ class RlTrainer(Trainer):
         self._estimator: AdvantageEstimator = job.component("estimator", "grpo")
         self._loss: PolicyLoss = job.component("loss", "ppo")
         self._filter: GroupFilter | None = job.component("filter")
-        self._backends: BackendFactory = job.component("backend", job.default_backend)
+        self._backends = job.backend
         self._engines: EngineFactory = job.component("engine", "embedded")
         self._engines.prepare(job)
         self._sync: WeightSync = job.component("weight_sync", self._engines.default_sync)

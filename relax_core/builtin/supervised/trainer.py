@@ -24,7 +24,6 @@ from relax_core.builtin.supervised.splits import Address, Splits
 from relax_core.builtin.supervised.survey import may_have_media, tokenise_rows
 from relax_core.config import Config
 from relax_core.data.order import RowOrder
-from relax_core.interfaces.backend import BackendFactory
 from relax_core.interfaces.state import MODEL_PART, SavedState, State
 from relax_core.interfaces.task import Preview, Report, Trainer
 from relax_core.job import Job
@@ -50,7 +49,7 @@ class SupervisedTrainer(Trainer):
         self._task, self._job, self._ranks = task, job, job.ranks
         if training:
             _refuse_rl_settings(job.config)
-        self._backends: BackendFactory = job.component("backend", job.default_backend)
+        self._backends = job.backend
         self._splits = splits = Splits(job.config, training=training)
         self._lines = task.survey(splits, job)
         self._rows = _row_encoder(task, splits, job)

@@ -1,0 +1,1 @@
+"""Model judges for Relax, as rewards and as a service."""

@@ -1,0 +1,1 @@
+"""Runs Relax on a Ray cluster."""
