@@ -52,6 +52,7 @@ class ModelConfig:
         None, "Compute precision. Default: bfloat16 on GPU, float32 on CPU.", choices=("float32", "bfloat16")
     )
     compile: bool = option(True, "Compile the model's blocks on GPU.")
+    replay_routing: bool = option(True, "In RL, train a mixture of experts through the experts that the sampler chose.")
     lora: LoraConfig = field(default_factory=LoraConfig)
 
 

@@ -44,6 +44,8 @@ class Job:
             choose_gpu_kernels(repeatable=self.deterministic)
         # A task whose data has media sets this before any model loads. Without it, no tower is built.
         self.uses_media = False
+        # A task sets this if engines must report the experts that they chose, for the policy to train with.
+        self.replays_routing = False
         # Set when the model is loaded as a classifier. Checkpoints record both, so that an export needs no data.
         self.classes: Classes | None = None
         # A backend sets this if every shard is on several ranks. Those that survive a failure then save the run.

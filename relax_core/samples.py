@@ -1,7 +1,9 @@
 """What a backend trains on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,12 +20,14 @@ class Sample:
     """A token sequence. `trained` marks the tokens that have a loss; the first cannot be one.
 
     Each signal has a number, or a vector, for each trained token: its advantage, say.
+    `experts`, as [tokens - 1, MoE layers, top_k], are those that the policy must send each token to.
     """
 
     ids: Ids
     trained: NDArray[np.bool_]
     signals: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     media: Attached = ()
+    experts: NDArray[np.integer] | None = None
 
     @property
     def steps(self) -> int:
@@ -33,6 +37,20 @@ class Sample:
     def inputs(self) -> Ids:
         """The tokens that the model must read to predict every trained one. The slots of media are negative."""
         return keyed(self.ids[: np.flatnonzero(self.trained).max(initial=0)], self.media)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """`inputs`, with a hash of each token's experts above the low 32 bits: samples share what is equal here."""
+        inputs = self.inputs
+        return inputs if self.experts is None else self._expert_hashes[: len(inputs)] | inputs.view(np.uint32)
+
+    @cached_property
+    def _expert_hashes(self) -> NDArray[np.uint64]:
+        assert self.experts is not None
+        rows = np.ascontiguousarray(self.experts).reshape(len(self.experts), -1).view(np.uint8)
+        words = rows.view(f"u{math.gcd(rows.shape[1], 4)}")
+        factors = np.random.PCG64(0).random_raw(words.shape[1])
+        return np.einsum("tw,w->t", words, factors) & np.uint64(0xFFFFFFFF00000000)
 
 
 @dataclass

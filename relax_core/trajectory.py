@@ -1,11 +1,14 @@
 """One sampled reply, on its way from the engine to the gradient."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
+from relax_core.errors import RunError
 from relax_core.interfaces.engine import Completion
-from relax_core.samples import Sample
+from relax_core.samples import Sample, common_prefix
 
 
 @dataclass
@@ -29,7 +32,24 @@ class Trajectory:
     @classmethod
     def of(cls, group: int, member: int, prompt: Sample, completion: Completion, verdict: Verdict) -> "Trajectory":
         ids = np.concatenate([prompt.ids, completion.ids])
-        sample = Sample(
-            ids, np.arange(len(ids)) >= len(prompt.ids), {"sampler_logp": completion.logprobs}, prompt.media
-        )
+        if (experts := completion.experts) is not None and len(experts) != len(ids) - 1:
+            raise RunError(f"The engine read {len(ids) - 1} tokens, but gave the experts of {len(experts)}.")
+        trained = np.arange(len(ids)) >= len(prompt.ids)
+        sample = Sample(ids, trained, {"sampler_logp": completion.logprobs}, prompt.media, experts)
         return cls(group, member, completion, sample, verdict)
+
+
+def share_history(trajectories: Sequence[Trajectory]) -> None:
+    """Give the context that a reply has in common with the one before it that one's experts, so that it packs once.
+
+    An engine that reads a prompt or an earlier turn again may round it to other experts. A token that predicts a
+    trained one always keeps its own.
+    """
+    for earlier, later in pairwise(trajectories):
+        first, second = earlier.sample, later.sample
+        if first.experts is not None and second.experts is not None:
+            shared = common_prefix(first.inputs, second.inputs[: second.trained.argmax() - 1])
+            if not np.array_equal(first.experts[:shared], second.experts[:shared]):
+                later.sample = replace(
+                    second, experts=np.concatenate([first.experts[:shared], second.experts[shared:]])
+                )

@@ -67,6 +67,10 @@ class LanguageModel(nn.Module, ABC):
         Each read of a weight may gather it anew. Those in `untrained` are best copied from the base checkpoint.
         """
 
+    def routers(self) -> Sequence[nn.Module]:
+        """For each layer of `ModelInfo.experts`, the module that picks by one `topk` over [tokens, experts]."""
+        return ()
+
     def unpacked_hidden(self, ids: Tensor) -> Tensor:
         """For a model that does not pack: the trunk on [rows, tokens], padded on the right."""
         raise NotImplementedError
@@ -114,6 +118,15 @@ class MediaProcessor(Protocol):
 
 
 @dataclass(frozen=True)
+class Experts:
+    """In each of the blocks `layers`, a token goes to `top_k` of `count` experts."""
+
+    layers: tuple[int, ...]
+    top_k: int
+    count: int
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     tokenizer: PreTrainedTokenizerBase
     eos_ids: frozenset[int]
@@ -130,6 +143,9 @@ class ModelInfo:
 
     # False if `load_classifier` is known to refuse this architecture.
     can_classify: bool = True
+
+    # None for a dense model, or one whose routing cannot be replayed.
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +166,10 @@ class ModelBridge(ABC):
     @abstractmethod
     def load(self, path: str) -> LanguageModel:
         """A new copy of the model: on the CPU, in the checkpoint's precision, with dropout off."""
+
+    def outline(self, path: str) -> LanguageModel | None:
+        """The model's layers on the meta device, if the bridge can build them so. Settings are checked against it."""
+        return None
 
     def load_with_media(self, path: str) -> LanguageModel:
         """The same, with the towers that `load` leaves out. Needed if `inspect` gives a media processor."""

@@ -37,12 +37,16 @@ class Completion:
 
     Log-probs are those of the distribution sampled from, after temperature and top-p.
     At temperature 0 the likeliest token is taken, and log-probs are those at temperature 1.
+
+    With `job.replays_routing`, `experts` holds those that each token went to when it was first read, as
+    [prompt + reply - 1, MoE layers, top_k]. Without them the trainer's routers choose.
     """
 
     ids: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     versions: NDArray[np.int32]
     stop: Literal["stop", "length"]
+    experts: NDArray[np.integer] | None = None
 
 
 class Engine(ABC):
@@ -78,6 +82,9 @@ class EngineFactory(ABC):
 
     def prepare(self, job: Job) -> None:  # noqa: B027
         """Before any weights load: raise UserError for what its engines cannot do in this job."""
+
+    def check_length(self, max_length: int) -> None:  # noqa: B027
+        """Once the data is read: raise UserError if its engines cannot hold a prompt and reply this long."""
 
     @abstractmethod
     def start(self, job: Job, max_length: int) -> Engine:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from relax_core.interfaces.bridge import Attention
@@ -27,6 +28,7 @@ class Inputs:
     layout: Tensor  # [samples, steps]: which of those rows each trained token is
     batch: Batch
     media: MediaInputs | None
+    experts: Tensor | None  # as `experts_along` lays them out
 
 
 class MicroBatch:
@@ -35,7 +37,7 @@ class MicroBatch:
     def __init__(self, samples: Sequence[Sample], device: torch.device, *, packed: bool) -> None:
         self.samples, self._device = samples, device
         inputs = [sample.inputs for sample in samples]
-        self._forest = forest_of(inputs, device) if packed else None
+        self._forest = forest_of([sample.keys for sample in samples], device) if packed else None
         if self._forest:
             self._ids, self._positions, paths = self._forest.ids, self._forest.positions, self._forest.paths
         else:
@@ -44,6 +46,7 @@ class MicroBatch:
             self._ids[present] = np.concatenate(inputs).clip(0)
             paths = [row * len(present[0]) + np.arange(len(ids)) for row, ids in enumerate(inputs)]
         self._media = MediaLayout.of([sample.media for sample in samples], paths, self._positions)
+        self._experts = experts_along(samples, paths, self._ids.size)
 
         rows = np.concatenate([path[s.trained[1 : len(path) + 1]] for s, path in zip(samples, paths, strict=True)])
         targets = np.concatenate([sample.ids[sample.trained] for sample in samples])
@@ -67,8 +70,20 @@ class MicroBatch:
             ids, positions, rows, targets, layout = (upload(array.astype(np.int64), device) for array in arrays)
             attention = attention_over(self._forest, device) if self._forest else None
             batch, media = Batch.of(self.samples, device), self._media.staged(device) if self._media else None
-            self._staged = Inputs(ids, positions, attention, rows, targets, layout, batch, media)
+            experts = None if self._experts is None else upload(self._experts, device)
+            self._staged = Inputs(ids, positions, attention, rows, targets, layout, batch, media, experts)
         return self._staged
+
+
+def experts_along(samples: Sequence[Sample], paths: Sequence[np.ndarray], tokens: int) -> NDArray[np.int16] | None:
+    """The samples' experts at their `paths`, as [tokens, MoE layers, top_k]. Elsewhere -1: the router chooses."""
+    laid_out = None
+    for sample, path in zip(samples, paths, strict=True):
+        if sample.experts is not None:
+            laid_out = np.full((tokens, *sample.experts.shape[1:]), -1, np.int16) if laid_out is None else laid_out
+            shared = np.count_nonzero(laid_out[path, 0, 0] >= 0)
+            laid_out[path[shared:]] = sample.experts[shared : len(path)]
+    return laid_out
 
 
 @dataclass(frozen=True)
@@ -138,8 +153,8 @@ class _PackedSize:
     def plus(self, samples: Sequence[Sample]) -> "_PackedSize":
         tokens, last = self.tokens, self.last
         for sample in samples:
-            inputs = sample.inputs
-            tokens, last = tokens + len(inputs) - (0 if last is None else common_prefix(last, inputs)), inputs
+            keys = sample.keys
+            tokens, last = tokens + len(keys) - (0 if last is None else common_prefix(last, keys)), keys
         return _PackedSize(tokens, last)
 
 

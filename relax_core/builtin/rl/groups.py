@@ -17,7 +17,7 @@ from relax_core.interfaces.engine import Completion, Engine, Request
 from relax_core.interfaces.reward import Reply
 from relax_core.job import Job
 from relax_core.samples import Sample
-from relax_core.trajectory import Trajectory
+from relax_core.trajectory import Trajectory, share_history
 
 
 @dataclass(frozen=True)
@@ -159,6 +159,7 @@ class GroupSampler:
         def group() -> Group:
             pairs = enumerate(zip(completions, verdicts(), strict=True))
             trajectories = [Trajectory.of(visit, member, start, *pair) for member, pair in pairs]
+            share_history(trajectories)
             return Group(visit, prompt, trajectories, [reply.text for reply in replies])
 
         return group

@@ -77,6 +77,7 @@ class RlTrainer(Trainer):
         self._estimator: AdvantageEstimator = job.component("estimator", "grpo")
         self._loss: PolicyLoss = job.component("loss", "ppo")
         self._filter: GroupFilter | None = job.component("filter")
+        job.replays_routing = job.config.model.replay_routing and job.model.experts is not None
         self._backends = job.backend
         self._engines: EngineFactory = job.component("engine", "embedded")
         self._engines.prepare(job)
@@ -89,6 +90,7 @@ class RlTrainer(Trainer):
         self._prompts = {name: self._encoder.encode(source) for name, source in rows.train.items()}
         self._held_out = self._encoder.encode(rows.held_out)
         _note_media(job, self._encoder, self._engines)
+        self._engines.check_length(self._encoder.longest + job.config.rollout.max_tokens)
         self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed, job.config.data.order)
         steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
         job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
