@@ -139,10 +139,14 @@ def _config_of_run(settings: list[str]) -> Config | None:
 
 def _train(parsed: argparse.Namespace) -> int:
     config = _config(parsed.settings)
-    if config.run.ranks and "RANK" not in os.environ:
-        from relax_core.launcher import Launcher
+    if "RANK" not in os.environ:
+        from relax_core.config_parser import build
+        from relax_core.registry import Registry
 
-        return Launcher(config, ["train", *parsed.settings]).run()
+        options = dict(config.launcher)
+        launcher = build(Registry(), "launcher", str(options.pop("name", None) or "local"), options, key="launcher")
+        if (code := launcher.run(config, ["train", *parsed.settings])) is not None:
+            return code
     from relax_core.loop import train
 
     train(config)

@@ -15,6 +15,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from relax_core.config import Config
 from relax_core.errors import UserError, suggest
 from relax_core.options import check_options
+from relax_core.registry import Registry
 
 T = TypeVar("T")
 Key = tuple[str | int, ...]
@@ -49,6 +50,18 @@ def parse_options(schema: type[T], *layers: Mapping[str, Any], key: str = "") ->
     The values are taken as they stand, since `load_config` has already resolved them.
     """
     return _parse(schema, [_escaped(layer, {}) for layer in layers], key)
+
+
+def build(registry: Registry, kind: str, name: str, options: Mapping[str, Any], *, key: str) -> Any:
+    """The registered component `name`, with its options."""
+    try:
+        schema = registry.load(kind, name)
+    except UserError as error:
+        raise UserError(f"{key}.name: {error}") from error
+    # A component with no options needs no decorator; one that adds options without it would ignore them.
+    if "__dataclass_fields__" not in vars(schema):
+        schema = dataclasses.dataclass(schema)
+    return parse_options(schema, options, key=key)
 
 
 def _references(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:

@@ -35,6 +35,7 @@ HOOKS = {
     "loss": "relax_losses",
     "reward": "relax_rewards",
     "filter": "relax_filters",
+    "launcher": "relax_launchers",
 }
 
 
@@ -86,3 +87,8 @@ def relax_rewards() -> list[Component]:
 @hookspec
 def relax_filters() -> list[Component]:
     """`GroupFilter`s."""
+
+
+@hookspec
+def relax_launchers() -> list[Component]:
+    """`Launcher`s."""

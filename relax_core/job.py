@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from relax_core.config import Config
-from relax_core.config_parser import parse_options
+from relax_core.config import Config, ModelConfig
+from relax_core.config_parser import build
 from relax_core.determinism import choose_gpu_kernels
 from relax_core.errors import UserError
 from relax_core.interfaces.backend import BackendFactory
@@ -22,6 +22,8 @@ from relax_core.interfaces.bridge import (
     read_model_config,
 )
 from relax_core.interfaces.dialect import LossMaskDialect
+from relax_core.interfaces.engine import Service
+from relax_core.interfaces.launcher import Demand, Launcher
 from relax_core.interfaces.task import Task
 from relax_core.ranks import Ranks
 from relax_core.registry import Registry
@@ -52,6 +54,12 @@ class Job:
         self.has_replicas = False
         # A task sets this if its reference is not the model that the job starts from.
         self.reference_path: str | None = None
+        # The config section of this job's engine.
+        self.engine_key = "engine"
+        # The pools of servers that the run will start, by their sections. An engine's `prepare` adds its own.
+        self.demands: dict[str, Demand] = {}
+        # The running engines and scorers that take turns with the trainer on its GPUs. Each adds itself.
+        self.colocated: list[Service] = []
 
     def component(self, kind: str, default: str | None = None) -> Any:
         """The component that the config's section `kind` names; None if neither it nor `default` names one."""
@@ -66,14 +74,7 @@ class Job:
         return built
 
     def build(self, kind: str, name: str, options: Mapping[str, Any], *, key: str) -> Any:
-        try:
-            schema = self.registry.load(kind, name)
-        except UserError as error:
-            raise UserError(f"{key}.name: {error}") from error
-        # A component with no options needs no decorator; one that adds options without it would ignore them.
-        if "__dataclass_fields__" not in vars(schema):
-            schema = dataclasses.dataclass(schema)
-        return parse_options(schema, options, key=key)
+        return build(self.registry, kind, name, options, key=key)
 
     @cached_property
     def task(self) -> Task:
@@ -91,6 +92,10 @@ class Job:
         factory: BackendFactory = self.component("backend", self.default_backend)
         factory.prepare(self)
         return factory
+
+    @cached_property
+    def launcher(self) -> Launcher:
+        return self.component("launcher", "local")
 
     @property
     def default_backend(self) -> str:
@@ -125,6 +130,13 @@ class Job:
         model = dataclasses.replace(self.config.model, path=self.reference_path)
         job = Job(dataclasses.replace(self.config, model=model), self.registry)
         job.uses_media = self.uses_media
+        return job
+
+    def for_model(self, path: str, engine_key: str) -> "Job":
+        """A job that serves another model in the same run, such as a judge, by the engine in section `engine_key`."""
+        config = Config(run=self.config.run, model=ModelConfig(path, self.config.model.dtype, self.config.model.compile))
+        job = Job(config, self.registry)
+        job.engine_key, job.launcher, job.demands, job.colocated = engine_key, self.launcher, self.demands, self.colocated
         return job
 
     def model_form(self) -> dict[str, Any]:

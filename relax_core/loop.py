@@ -77,5 +77,6 @@ def evaluate(config: Config) -> Report:
 def _summary(job: Job, trainer: Trainer) -> list[str]:
     broken = [f"The plugin {package} is broken and not used: {why}" for package, why in job.registry.broken.items()]
     where = f"{job.ranks.size} x {job.device.type}, {str(job.dtype).removeprefix('torch.')}"
+    placement = job.launcher.plan(job)
     length = f"{job.config.steps} steps of {job.config.task['name']}"
-    return [f"{job.config.model.path} on {where}, for {length}", *trainer.summary(), *broken]
+    return [f"{job.config.model.path} on {where}, for {length}", *trainer.summary(), *placement, *broken]

@@ -55,6 +55,11 @@ def relax_weight_sync_strategies() -> list[Component]:
 
 
 @hookimpl
+def relax_launchers() -> list[Component]:
+    return _components("local", ("local", "Local", "Runs everything on this machine"))
+
+
+@hookimpl
 def relax_advantage_estimators() -> list[Component]:
     return _components(
         "estimators",

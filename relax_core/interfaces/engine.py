@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from relax_core.errors import UserError
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -49,7 +51,50 @@ class Completion:
     experts: NDArray[np.integer] | None = None
 
 
-class Engine(ABC):
+@dataclass(frozen=True)
+class Query:
+    """Asks for the log-probs of `ids[start:]`, and of each of `candidates` as the token after `ids`. `start` is above 0."""
+
+    ids: NDArray[np.int32]
+    start: int
+    candidates: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Scores:
+    """At temperature 1."""
+
+    logprobs: NDArray[np.float32]
+    candidates: NDArray[np.float32]
+
+
+class Service(ABC):
+    """A model that works in the background. Every rank makes the same calls of these methods."""
+
+    def offload(self) -> None:  # noqa: B027
+        """Give up the device's memory. Requests wait until `onload`. Either may be called twice in a row."""
+
+    def onload(self) -> None:  # noqa: B027
+        """Take the memory again."""
+
+    def census(self) -> tuple[int, int]:
+        """How many replicas take requests now, and how many there should be. Any rank may ask at any time."""
+        return 1, 1
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop, fail the futures that are still open, and release all that it holds."""
+
+
+class Scorer(Service):
+    """Gives the checkpoint's log-probs of tokens that it is shown."""
+
+    @abstractmethod
+    def score(self, queries: Sequence[Query]) -> list[Future[Scores]]:
+        """Queue the queries and return at once. Those of one call may share their prefixes."""
+
+
+class Engine(Service):
     """Samples in the background. It starts with the checkpoint's weights, as version 0."""
 
     @abstractmethod
@@ -66,10 +111,6 @@ class Engine(ABC):
 
         With `share`, the engine may keep the tensors themselves, which the caller then changes only while paused.
         """
-
-    @abstractmethod
-    def close(self) -> None:
-        """Stop, fail the futures that are still open, and release all that the engine holds."""
 
 
 @dataclass
@@ -89,3 +130,7 @@ class EngineFactory(ABC):
     @abstractmethod
     def start(self, job: Job, max_length: int) -> Engine:
         """An engine for requests whose prompt and reply take at most `max_length` tokens."""
+
+    def start_scorer(self, job: Job, max_length: int) -> Scorer:
+        """A scorer for queries of at most `max_length` tokens."""
+        raise UserError(f"{job.engine_key}.name: this engine cannot score tokens.")

@@ -1,0 +1,1 @@
+"""Pools of model servers, for the policy, judges and teachers alike."""
