@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.utils import cached_file
 
 from relax_core.errors import RunError
 
@@ -31,6 +32,16 @@ class Shards:
             with safe_open(folder / file, "pt") as shard:
                 shapes[file] = {name: tuple(shard.get_slice(name).get_shape()) for name in shard.offset_keys()}
         return cls(folder, shapes)
+
+    @classmethod
+    def of_model(cls, path: str) -> "Shards":
+        """Of a folder, or of a model on the hub, whose weights this downloads."""
+        quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        if not (found := cached_file(path, SINGLE, **quietly)):
+            found = cached_file(path, INDEX)
+            for file in set(json.loads(Path(found).read_bytes())["weight_map"].values()):
+                cached_file(path, file)
+        return cls.of(Path(found).parent)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for shapes in self.shapes.values() for name, shape in shapes.items()}

@@ -36,7 +36,10 @@ class Backend(ABC):
 
     @abstractmethod
     def accumulate(self, micro_batches: Iterable[MicroBatch], objective: Objective) -> None:
-        """Add the objective's gradient, summed over micro-batches and ranks. They are read lazily."""
+        """Add the objective's gradient, summed over micro-batches and ranks. They are read lazily.
+
+        The objective is called once for each micro-batch, though maybe on another rank than the one that gave it.
+        """
 
     @abstractmethod
     def observe(self, micro_batches: Iterable[MicroBatch], observer: Observer, *, reference: bool = True) -> None:

@@ -30,11 +30,35 @@ class Attention(Protocol):
     ) -> Tensor: ...
 
 
-class LanguageModel(nn.Module, ABC):
-    """A network split into a trunk and a head. Weights go by their names in `network`."""
+class VocabularyPart(Protocol):
+    """This rank's rows of an output layer that several ranks share out. All of them make the same calls."""
+
+    start: int  # the first token's id
+
+    def enter(self, hidden: Tensor) -> Tensor:
+        """The same values, with a gradient that is summed over the parts."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def gathered(self, values: Tensor) -> Tensor:
+        """Every part's values, joined along the last dimension."""
+
+
+class OutputLayer(nn.Module, ABC):
+    """What a head reads of a model."""
+
+    hidden_size: int
+    vocabulary_part: VocabularyPart | None = None
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Over the whole vocabulary, with any scaling or soft-capping."""
+
+
+class LanguageModel(OutputLayer):
+    """A network split into a trunk and an output layer. Weights go by their names in `network`."""
 
     network: nn.Module
-    hidden_size: int
 
     # False if tokens interact other than through the given `Attention`, as in recurrent layers.
     packs: bool = True
@@ -55,10 +79,6 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """The trunk: from packed ids and their positions, both [tokens], to [tokens, hidden_size]."""
-
-    @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor:
-        """The head, with any scaling or soft-capping."""
 
     @abstractmethod
     def save(self, weights: Mapping[str, Tensor], folder: Path, untrained: Collection[str] = ()) -> None:
@@ -167,8 +187,8 @@ class ModelBridge(ABC):
     def load(self, path: str) -> LanguageModel:
         """A new copy of the model: on the CPU, in the checkpoint's precision, with dropout off."""
 
-    def outline(self, path: str) -> LanguageModel | None:
-        """The model's layers on the meta device, if the bridge can build them so. Settings are checked against it."""
+    def outline(self, path: str, classes: Classes | None = None) -> LanguageModel | None:
+        """The model, or its classifier, on the meta device, if the bridge can build it so. It can `save`."""
         return None
 
     def load_with_media(self, path: str) -> LanguageModel:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from relax_core.interfaces.bridge import Classes, LanguageModel
+from relax_core.interfaces.bridge import Classes, LanguageModel, OutputLayer, VocabularyPart
 from relax_core.job import Job
 from relax_core.modeling.compiling import compiled
 
@@ -37,10 +37,16 @@ def nucleus_floor(logits: Tensor, top_p: Tensor | float) -> Tensor:
 class Head(nn.Module):
     """Maps hidden states [tokens, size] and the ids that followed them to named outputs, each [tokens, ...]."""
 
-    def load_model(self, job: Job) -> LanguageModel:
-        return job.load_model()
+    # Set if the model is loaded as a classifier.
+    classes: Classes | None = None
 
-    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+    def load_model(self, job: Job) -> LanguageModel:
+        if not self.classes:
+            return job.load_model()
+        job.classes = self.classes
+        return job.bridge.load_classifier(job.model_path, self.classes)
+
+    def attach(self, model: OutputLayer, *, compiles: bool) -> None:
         """Create any weights of the head's own."""
 
 
@@ -56,13 +62,27 @@ class LogProbHead(Head):
         super().__init__()
         self.vocab_size, self.temperature, self.top_p, self.entropy = vocab_size, temperature, top_p, entropy
 
-    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+    def attach(self, model: OutputLayer, *, compiles: bool) -> None:
         with torch.no_grad():
             self._width = model.logits(next(model.parameters()).new_zeros(1, model.hidden_size)).shape[-1]
-        score = partial(self._score, model.logits)
+        self._part = part = model.vocabulary_part
+        score = partial(self._score_part, part) if part else partial(self._score, model.logits)
         self._score_chunk = compiled(score) if compiles else score
 
     def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        if not (part := self._part):
+            return self._in_chunks(hidden, targets)
+        floors = [self._floors(part, hidden, targets)] if self.top_p < 1 else []
+        own = self._in_chunks(part.enter(hidden), targets, *floors)
+        # Only a few numbers for each token pass between the ranks.
+        parts = {name: part.gathered(values[:, None]) for name, values in own.items()}
+        outputs = {"logp": parts["picked"].sum(-1) - parts["mass"].logsumexp(-1)}
+        if self.entropy:
+            log_shares = parts["mass"].log_softmax(-1)
+            outputs["entropy"] = (log_shares.exp() * (parts["entropy"] - log_shares)).sum(-1)
+        return outputs
+
+    def _in_chunks(self, hidden: Tensor, *others: Tensor) -> dict[str, Tensor]:
         rows_per_chunk = max(4, LOGITS_PER_CHUNK[hidden.device.type] // self._width)
         count = -(-len(hidden) // rows_per_chunk)
         room = KEPT_SHARE * torch.cuda.get_device_properties(hidden.device).total_memory if hidden.is_cuda else 0
@@ -70,27 +90,52 @@ class LogProbHead(Head):
         recomputed = partial(checkpoint, self._score_chunk, use_reentrant=False, preserve_rng_state=False)
         chunks = [
             (recomputed if index < count - kept else self._score_chunk)(*rows)
-            for index, rows in enumerate(zip(hidden.chunk(count), targets.chunk(count), strict=True))
+            for index, rows in enumerate(zip(*(x.chunk(count) for x in (hidden, *others)), strict=True))
         ]
         return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def _score(self, to_logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        logits = tempered(to_logits(hidden), self.vocab_size or self._width, self.temperature)
+        logits = self._tempered(to_logits(hidden))
         if self.top_p < 1:
-            # The sampled token was inside the nucleus, even if rounding or an update has since pushed it out.
-            floor = nucleus_floor(logits, self.top_p).minimum(logits.detach().gather(1, targets[:, None]))
-            logits = logits.masked_fill(logits < floor, NEVER)
+            logits = logits.masked_fill(logits < self._floor(logits, targets), NEVER)
         logprobs = logits.log_softmax(-1)
         outputs = {"logp": -F.nll_loss(logprobs, targets, reduction="none")}
         if self.entropy:
             outputs["entropy"] = -(logprobs.exp() * logprobs).sum(-1)
         return outputs
 
+    def _score_part(
+        self, part: VocabularyPart, hidden: Tensor, targets: Tensor, floor: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Within this rank's part: the log of its mass, the target's logit or else 0, and the entropy."""
+        logits = self._tempered(part.logits(hidden), part.start)
+        is_target = torch.arange(logits.shape[-1], device=logits.device) + part.start == targets[:, None]
+        if floor is not None:
+            logits = logits.masked_fill((logits < floor) & ~is_target, NEVER)
+        outputs = {"mass": logits.logsumexp(-1), "picked": logits.where(is_target, 0).sum(-1)}
+        if self.entropy:
+            logprobs = logits.log_softmax(-1)
+            outputs["entropy"] = -(logprobs.exp() * logprobs).sum(-1)
+        return outputs
+
+    @torch.no_grad()
+    def _floors(self, part: VocabularyPart, hidden: Tensor, targets: Tensor) -> Tensor:
+        rows = max(4, LOGITS_PER_CHUNK[hidden.device.type] // self._width)
+        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+        return torch.cat([self._floor(self._tempered(part.gathered(part.logits(x))), ids) for x, ids in chunks])
+
+    def _tempered(self, logits: Tensor, start: int = 0) -> Tensor:
+        return tempered(logits, (self.vocab_size or self._width) - start, self.temperature)
+
+    def _floor(self, logits: Tensor, targets: Tensor) -> Tensor:
+        # The sampled token was inside the nucleus, even if rounding or an update has since pushed it out.
+        return nucleus_floor(logits, self.top_p).minimum(logits.detach().gather(1, targets[:, None]))
+
 
 class ValueHead(Head):
     """Gives "value": the reward that the critic expects from here on. It starts at 0."""
 
-    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+    def attach(self, model: OutputLayer, *, compiles: bool) -> None:
         self.weight = nn.Parameter(torch.zeros(model.hidden_size))
         self.bias = nn.Parameter(torch.zeros(1))
 
@@ -105,11 +150,7 @@ class ClassHead(Head):
         super().__init__()
         self.classes = classes
 
-    def load_model(self, job: Job) -> LanguageModel:
-        job.classes = self.classes
-        return job.bridge.load_classifier(job.model_path, self.classes)
-
-    def attach(self, model: LanguageModel, *, compiles: bool) -> None:
+    def attach(self, model: OutputLayer, *, compiles: bool) -> None:
         self._scores = model.logits
 
     def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
