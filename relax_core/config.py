@@ -44,6 +44,10 @@ class LoraConfig:
     alpha: float | None = option(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
     targets: list[str] = option([], "Names of the layers to adapt. Default: every linear layer of the blocks.")
 
+    @property
+    def scaled_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
 
 @dataclass
 class ModelConfig:
@@ -140,7 +144,9 @@ class EvalConfig:
     holdout: int = option(0, "Without eval.path: how many prompts to keep out of training.", at_least=0)
     every: int = option(20, "Steps between evaluations, besides those at the start and the end.", at_least=1)
     samples: int = option(1, "Replies to each row: the k of pass@k.", at_least=1)
-    temperature: float | None = option(None, "Default: 0 for one sample, else rollout.temperature.", at_least=0)
+    temperature: float | None = option(
+        None, "Default: 0 for one sample and no teachers, else rollout.temperature.", at_least=0
+    )
     pass_reward: float = option(1.0, "The least reward that counts as a pass.")
 
 
@@ -154,6 +160,10 @@ class Config:
     critic: CriticConfig = field(default_factory=CriticConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+    # Other models of the run, each under its name.
+    teachers: dict[str, Any] = field(default_factory=dict)
+    judges: dict[str, Any] = field(default_factory=dict)
 
     # Each of these holds a component's `name` and its options.
     launcher: dict[str, Any] = field(default_factory=dict)

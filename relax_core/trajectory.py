@@ -19,6 +19,7 @@ class Verdict:
     parts: dict[str, float] = field(default_factory=dict)
     details: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    kl: dict[str, float] = field(default_factory=dict)  # from its teacher, by name: the mean over its tokens
 
 
 @dataclass

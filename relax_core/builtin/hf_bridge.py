@@ -29,6 +29,7 @@ from relax_core import UserError, option
 from relax_core.builtin.hf_model import HfClassifier, HfModel
 from relax_core.builtin.hf_multimodal import HfMultimodal
 from relax_core.builtin.hf_processor import HfProcessor
+from relax_core.builtin.hf_routers import replayable_experts
 from relax_core.errors import describe
 from relax_core.interfaces.bridge import Classes, LanguageModel, ModelBridge, ModelInfo, read_model_config
 from relax_core.modeling.attention import TiledAttention
@@ -74,6 +75,7 @@ class HfBridge(ModelBridge):
             generation = GenerationConfig.from_model_config(config)
         # Of the generation config only the end tokens count: sampling is the run's to decide.
         ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        has_experts = any("expert" in name and value for name, value in text.to_dict().items())
         return ModelInfo(
             tokenizer=tokenizer,
             eos_ids=frozenset(end for end in (*ends, tokenizer.eos_token_id) if end is not None),
@@ -82,7 +84,15 @@ class HfBridge(ModelBridge):
             media=HfProcessor(path) if multimodal else None,
             classes=_classes(config),
             can_classify=type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+            experts=replayable_experts(self.outline(path).blocks(), text.hidden_size) if has_experts else None,
         )
+
+    def outline(self, path: str, classes: Classes | None = None) -> LanguageModel:
+        loader: Any = AutoModelForMultimodalLM if _is_multimodal(path) else AutoModelForCausalLM
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False, **(_settings_of(classes) if classes else {}))
+        with torch.device("meta"):
+            network = (AutoModelForSequenceClassification if classes else loader).from_config(config)
+        return (HfClassifier if classes else HfModel)(network, packs=False, separate_head=False)
 
     def load(self, path: str) -> LanguageModel:
         model = self._whole(path)
@@ -98,12 +108,7 @@ class HfBridge(ModelBridge):
         return model
 
     def load_classifier(self, path: str, classes: Classes) -> LanguageModel:
-        names = dict(enumerate(classes.names))
-        network, new = _load(
-            AutoModelForSequenceClassification, path, may_lack="score.weight",
-            id2label=names, label2id={name: index for index, name in names.items()},
-            problem_type=classes.problem, pad_token_id=classes.pad_id,
-        )  # fmt: skip
+        network, new = _load(AutoModelForSequenceClassification, path, may_lack="score.weight", **_settings_of(classes))
         if not isinstance(getattr(network, "score", None), nn.Linear) or network.score.bias is not None:
             raise UserError(f"model.path: the classification head of {path} is not a plain linear layer.")
         model = self._wrapped(HfClassifier, network, path)
@@ -134,6 +139,12 @@ def _classes(config: Any) -> Classes | None:
     names = tuple(name for _, name in sorted(config.id2label.items()))
     problem = config.problem_type or ("single_label_classification" if len(names) > 1 else "regression")
     return Classes(names, problem, config.get_text_config().pad_token_id)
+
+
+def _settings_of(classes: Classes) -> dict[str, Any]:
+    names = dict(enumerate(classes.names))
+    numbers = {name: number for number, name in names.items()}
+    return {"id2label": names, "label2id": numbers, "problem_type": classes.problem, "pad_token_id": classes.pad_id}
 
 
 def _is_multimodal(path: str) -> bool:

@@ -1,7 +1,7 @@
 """A transformers causal LM, run through its own layers with the attention swapped."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from relax_core.builtin.hf_export import HfExport
+from relax_core.builtin.hf_routers import routers_in
 from relax_core.interfaces.bridge import Attention, LanguageModel
 
 SWAPPED = "relax"
@@ -68,6 +69,9 @@ class HfModel(LanguageModel):
         stacks = [module for module in self.network.get_decoder().modules() if isinstance(module, nn.ModuleList)]
         return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=()))
 
+    def routers(self) -> Sequence[nn.Module]:
+        return list(routers_in(self.blocks()).values())
+
     def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         return self._trunk(input_ids=ids[None], position_ids=positions[None], relax_attention=attention)[0]
 
@@ -96,6 +100,9 @@ class HfModel(LanguageModel):
 
     def save(self, weights: Mapping[str, Tensor], folder: Path, untrained: Collection[str] = ()) -> None:
         self._export.write(weights, folder, untrained)
+
+    def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        return self._export.as_stored(weights)
 
 
 class HfClassifier(HfModel):

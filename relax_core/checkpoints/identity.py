@@ -20,7 +20,7 @@ from relax_core.errors import UserError, describe
 FREE_KEYS = (
     "run.*", "checkpoint.*", "eval.*", "backend.*", "engine.*", "weight_sync.*", "model.compile", "rollout.overlap",
     "task.workers", "reward.workers", "reward.timeout", "reward.*url", "reward.*token_env", "reward.*attempts",
-    "launcher.*", "*.engine.*",
+    "launcher.*", "*.engine.*", "judges.*.gpus", "teachers.*.gpus",
 )  # fmt: skip
 FIXED_KEYS = ("run.seed", "eval.holdout")
 DATA_KEYS = ("data.path", "data.mix.*.path")

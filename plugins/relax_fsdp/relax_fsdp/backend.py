@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,27 +15,26 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from relax_core import UserError, option
+from relax_core.export.model import dtypes_of
 from relax_core.interfaces.backend import ADAPTER_FOLDER, Backend, BackendFactory, Objective, Observer
 from relax_core.interfaces.bridge import LanguageModel
 from relax_core.job import Job
 from relax_core.modeling.compiling import compile_blocks
 from relax_core.modeling.cpu_linear import speed_up_linear_layers
 from relax_core.modeling.forest import ROW_BLOCK, filler
-from relax_core.modeling.heads import Head
+from relax_core.modeling.heads import Head, LogProbHead
 from relax_core.modeling.packing import MicroBatch, Packing
-from relax_core.modeling.placement import free_gpu_bytes
+from relax_core.modeling.placement import CPU_TOKENS, GPU_TOKENS, fitting_tokens, parked
+from relax_core.modeling.routing import Routing
 from relax_core.modeling.scorer import Scorer
+from relax_core.modeling.targets import target_layers
 from relax_core.samples import Sample
-from relax_fsdp.export import Export, dtypes_of
+from relax_fsdp.export import Export
 from relax_fsdp.precision import Layout, Local, Sharded
 
 if TYPE_CHECKING:
     from relax_fsdp.lora import Adapters
 
-# Larger micro-batches than these are no faster.
-CPU_TOKENS, GPU_TOKENS = 2048, 16384
-# The share of free GPU memory that activations may take. The rest is for the head and the engine.
-ACTIVATION_SHARE = 0.35
 MOST_ACTIVATION_BYTES = 160  # for each token, block and hidden unit
 
 
@@ -49,6 +49,9 @@ class Fsdp(BackendFactory):
     def prepare(self, job: Job) -> None:
         if job.planned_ranks % self.replicas:
             raise UserError(f"backend.replicas={self.replicas} does not divide the run's {job.planned_ranks} ranks.")
+        lora = job.config.model.lora
+        if lora.rank and lora.targets and (outline := job.bridge.outline(job.model_path)):
+            target_layers(outline, lora.targets)
 
     def start(self, job: Job, head: Head, *, reference: bool = False) -> Backend:
         job.has_replicas = self.replicas > 1
@@ -74,7 +77,10 @@ class FsdpBackend(Backend):
         self._base_dtypes = dtypes_of(self._model)
         self._adapters = _add_adapters(self._model, job)
         self._reference = self._load_reference(head) if reference else None
-        self._scorer = Scorer(self._model, head, compiles=job.compiles)
+        # Only the policy replays: a critic and a reference are other models.
+        experts = job.model.experts if job.replays_routing and isinstance(head, LogProbHead) else None
+        routing = Routing(self._model, experts) if experts else None
+        self._scorer = Scorer(self._model, head, compiles=job.compiles, routing=routing)
         self._layout = _lay_out(self._scorer, job, settings.replicas)
         trained = [name for name, weight in self._scorer.named_parameters() if weight.requires_grad]
         names = (name.removeprefix("model.network.") for name in trained)
@@ -92,13 +98,14 @@ class FsdpBackend(Backend):
             master.grad = torch.zeros_like(master)
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[master] = {"step": torch.zeros((), device=job.device), **moments}
-        self._gradient_is_finite = True
+        self._gradient_is_zero = self._gradient_is_finite = True
         self.packing = Packing(settings.micro_batch_tokens or CPU_TOKENS, self._model.packs, job.device)
         if job.on_gpu:
             fitting = self._warm_up()
             self.packing = replace(self.packing, budget=settings.micro_batch_tokens or fitting)
 
     def accumulate(self, micro_batches: Iterable[MicroBatch], objective: Objective) -> None:
+        self._gradient_is_zero = False
         for micro_batch in self._in_step(micro_batches):
             outputs = self._forward(micro_batch or self._filler(1))
             self._backward(objective(outputs, micro_batch.staged().batch) if micro_batch else _nothing(outputs))
@@ -125,11 +132,28 @@ class FsdpBackend(Backend):
             self._optimizer.step()
             self._layout.after_update()
         self._optimizer.zero_grad(set_to_none=False)
+        self._gradient_is_zero = True
+
+    @contextmanager
+    def offloaded(self) -> Iterator[None]:
+        """The model's own weights stay, since `weights` reads them and an embedded engine may share them."""
+        if not self._job.on_gpu:
+            yield
+            return
+        own = set(self._scorer.parameters())
+        kept = [tensor for tensor in self.state().values() if tensor not in own]
+        kept += self._reference.parameters() if isinstance(self._reference, Scorer) else ()
+        kept += () if self._gradient_is_zero else self._gradients()
+        with parked(map(_held_here, kept), zeros=map(_held_here, self._gradients())):
+            yield
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         if self._adapters:
             return self._adapters.merged(self._whole)
         return ((name, self._whole(parameter)) for name, parameter in self._model.network.named_parameters())
+
+    def adapter(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self._adapters.tensors(self._whole).items() if self._adapters else ())
 
     def state(self) -> dict[str, Tensor]:
         state = {}
@@ -158,7 +182,7 @@ class FsdpBackend(Backend):
 
     def _load_reference(self, head: Head) -> Callable[[MicroBatch], dict[str, Tensor]]:
         if adapters := self._adapters:
-            return adapters.off()(lambda micro_batch: self._scorer(micro_batch))
+            return adapters.off()(lambda micro_batch: self._scorer(micro_batch, replays=False))
         job = self._job
         model = head.load_model(job.for_reference()).requires_grad_(False)
         frozen = Scorer(model, deepcopy(head), compiles=job.compiles)
@@ -194,20 +218,14 @@ class FsdpBackend(Backend):
         held = {}
         # The compiler tunes its kernels for the first size, so that is as large as is sure to fit.
         most_bytes = MOST_ACTIVATION_BYTES * self._model.hidden_size * max(1, len(self._model.blocks()))
-        large = min(_fitting_tokens(most_bytes), self._settings.micro_batch_tokens or GPU_TOKENS)
+        large = min(fitting_tokens(most_bytes), self._settings.micro_batch_tokens or GPU_TOKENS)
         for tokens in (max(large, 512), 256):
             outputs = self._forward(self._filler(tokens))
             held[tokens] = torch.cuda.memory_allocated()
             self._backward(_nothing(outputs))
             del outputs
         bytes_per_token = max(1, (held[max(held)] - held[min(held)]) / (max(held) - min(held)))
-        return _fitting_tokens(bytes_per_token)
-
-
-def _fitting_tokens(bytes_per_token: float) -> int:
-    fitting = int(ACTIVATION_SHARE * free_gpu_bytes() / bytes_per_token)
-    # A power of two, so that a little more or less free memory does not change the run.
-    return min(GPU_TOKENS, 2 ** max(8, fitting.bit_length() - 1))
+        return fitting_tokens(bytes_per_token)
 
 
 def _add_adapters(model: LanguageModel, job: Job) -> "Adapters | None":
@@ -224,6 +242,10 @@ def _lay_out(scorer: Scorer, job: Job, replicas: int) -> Layout:
     if not job.on_gpu:
         speed_up_linear_layers(scorer)
     return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, job, replicas)
+
+
+def _held_here(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _nothing(outputs: dict[str, Tensor]) -> Tensor:

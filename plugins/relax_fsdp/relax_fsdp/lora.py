@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import Linear as LoraLinear
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from relax_core import UserError
-from relax_core.errors import suggest
 from relax_core.export.shards import save_tensors
 from relax_core.interfaces.bridge import LanguageModel
 from relax_core.job import Job
+from relax_core.modeling.targets import target_layers
 
 ADAPTER = "default"
 
@@ -24,10 +24,10 @@ class Adapters:
         if model.trains_towers:
             raise UserError("With model.lora.rank only adapters are trained, so bridge.train_towers cannot be set.")
         settings = job.config.model.lora
-        targets = _target_layers(model, settings.targets)
+        targets = target_layers(model, settings.targets)
         self._config = LoraConfig(
             r=settings.rank,
-            lora_alpha=settings.alpha or 2 * settings.rank,
+            lora_alpha=settings.scaled_alpha,
             target_modules=list(targets),
             fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in targets.values()),
             base_model_name_or_path=job.config.model.path,
@@ -92,18 +92,3 @@ class Adapters:
     def save(self, tensors: dict[str, Tensor], folder: Path) -> None:
         self._config.save_pretrained(str(folder))
         save_tensors(tensors, folder / "adapter_model.safetensors")
-
-
-def _target_layers(model: LanguageModel, wanted: list[str]) -> dict[str, nn.Module]:
-    in_blocks = {module for block in model.blocks() for module in block.modules()}
-    linear = {
-        name: module
-        for name, module in model.network.named_modules()
-        if module in in_blocks and type(module) in (nn.Linear, Conv1D)
-    }
-    for target in wanted:
-        if not any(name.endswith(f".{target}") for name in linear):
-            known = {name.rpartition(".")[2] for name in linear}
-            raise UserError(f"model.lora.targets: the blocks have no linear layer {target}. {suggest(target, known)}")
-    suffixes = tuple(f".{target}" for target in wanted) or ""
-    return {name: module for name, module in linear.items() if name.endswith(suffixes)}

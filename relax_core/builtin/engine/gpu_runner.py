@@ -11,7 +11,7 @@ from torch import Tensor
 
 from relax_core.builtin.engine.cache import SCRATCH_CELL, KvCache
 from relax_core.builtin.engine.paged_kernels import DecodeAttention, PrefillAttention
-from relax_core.builtin.engine.runner import Runner
+from relax_core.builtin.engine.runner import Decoded, Runner
 from relax_core.builtin.engine.sampling import Rows, needs_nucleus
 from relax_core.builtin.engine.sequence import Sequence
 from relax_core.interfaces.bridge import Attention, LanguageModel
@@ -19,6 +19,7 @@ from relax_core.modeling.attention import pack
 from relax_core.modeling.compiling import compile_blocks, compiled
 from relax_core.modeling.forest import filler
 from relax_core.modeling.forest_kernels import KernelAttention
+from relax_core.modeling.routing import Routing
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +32,9 @@ class GpuRunner(Runner):
 
     def __init__(
         self, model: LanguageModel, cache: KvCache, vocab_size: int, max_batch: int, max_length: int,
-        *, compiles: bool, expects_nucleus: bool,
+        *, compiles: bool, expects_nucleus: bool, routing: Routing | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(model, cache, vocab_size)
+        super().__init__(model, cache, vocab_size, routing)
         self._buckets = [size for size in (4, 8, 16, 24, 32, 48, 64, 96) if size < max_batch]
         self._buckets += [*range(128, max_batch, 32), max(max_batch, 2)]
         size, zeros = self._buckets[-1], partial(torch.zeros, device=self.device)
@@ -41,19 +42,19 @@ class GpuRunner(Runner):
         self._table = zeros((size, max_length), dtype=torch.int32)
         self._step = zeros(1, dtype=torch.long)
         self._tokens, self._logprobs = zeros((self.burst, size), dtype=torch.long), zeros((self.burst, size))
+        self._experts = zeros((self.burst, size, *routing.shape), dtype=routing.dtype) if routing else zeros(0)
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
         self._capture_stream, self._expects_nucleus = torch.cuda.Stream(), expects_nucleus
         if compiles:
             compile_blocks(model)
             self.sampler.draw = compiled(self.sampler.draw)
         self._capturable = self._warm_up()
-        self._capture()
 
     def storing(self, attention: Attention, cells: Tensor) -> Attention:
         assert isinstance(attention, KernelAttention)
         return PrefillAttention(attention, cells)
 
-    def decode(self, sequences: list[Sequence], steps: int) -> tuple[list[list[int]], list[list[float]]]:
+    def decode(self, sequences: list[Sequence], steps: int) -> Decoded:
         count = len(sequences)
         bucket = next(size for size in self._buckets if size >= count)
         nucleus = needs_nucleus(sequences)
@@ -70,7 +71,8 @@ class GpuRunner(Runner):
         for _ in range(steps):
             take_step()
         torch.cuda.current_stream().synchronize()
-        return self._tokens[:steps, :count].T.tolist(), self._logprobs[:steps, :count].T.tolist()
+        experts = self._experts[:steps, :count].transpose(0, 1).contiguous().cpu().numpy() if self.routing else None
+        return Decoded(self._tokens[:steps, :count].T.tolist(), self._logprobs[:steps, :count].T.tolist(), experts)
 
     def weights_moved(self) -> None:
         self._capture()
@@ -86,6 +88,8 @@ class GpuRunner(Runner):
         tokens, logprobs = self.next_tokens(rows, attention, nucleus=nucleus)
         self._tokens[:, :bucket].index_copy_(0, self._step, tokens[None])
         self._logprobs[:, :bucket].index_copy_(0, self._step, logprobs[None])
+        if self.routing:
+            self._experts[:, :bucket].index_copy_(0, self._step, self.routing.chosen()[None])
         rows.tokens.copy_(tokens)
         rows.positions.add_(1)
         self._step.add_(1)

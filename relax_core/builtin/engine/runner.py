@@ -1,5 +1,7 @@
 """Runs the model over the KV cache, on any device."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,18 +13,27 @@ from relax_core.interfaces.bridge import Attention, LanguageModel
 from relax_core.modeling.attention import Tile
 from relax_core.modeling.forest import Forest
 from relax_core.modeling.media_layout import MediaLayout
+from relax_core.modeling.routing import Routing
 from relax_core.samples import Ids, upload
 
 # Neighbours in the batch are mostly one group, whose prompt a tile reads once.
 SEQUENCES_PER_TILE = 16
 
 
+class Decoded(NamedTuple):
+    """Each is [sequences, steps, ...]. The experts are those of the token that a step read."""
+
+    tokens: list[list[int]]
+    logprobs: list[list[float]]
+    experts: np.ndarray | None
+
+
 class Runner:
     burst = 1  # decode steps between two looks at the tokens
     prefill_tokens = 2048
 
-    def __init__(self, model: LanguageModel, cache: KvCache, vocab_size: int) -> None:
-        self.model, self.cache, self.device = model, cache, cache.device
+    def __init__(self, model: LanguageModel, cache: KvCache, vocab_size: int, routing: Routing | None = None) -> None:
+        self.model, self.cache, self.device, self.routing = model, cache, cache.device, routing
         self.sampler = Sampler(vocab_size, cache.device)
 
     def prefill(self, forest: Forest, attention: Attention, cells: Ids, media: MediaLayout | None = None) -> None:
@@ -42,13 +53,13 @@ class Runner:
 
         return attend
 
-    def decode(self, sequences: list[Sequence], steps: int) -> tuple[list[list[int]], list[list[float]]]:
-        """The next `steps` tokens of each sequence, and their log-probs."""
+    def decode(self, sequences: list[Sequence], steps: int) -> Decoded:
         rows = Rows.of(sequences, self.device)
         cells = torch.tensor([int(sequence.cells[sequence.length - 1]) for sequence in sequences], device=self.device)
         attention = self.storing(_CachedAttention(sequences, self.cache), cells)
         tokens, logprobs = self.next_tokens(rows, attention, nucleus=needs_nucleus(sequences))
-        return tokens[:, None].tolist(), logprobs[:, None].tolist()
+        experts = self.routing.chosen()[:, None].numpy() if self.routing else None
+        return Decoded(tokens[:, None].tolist(), logprobs[:, None].tolist(), experts)
 
     def next_tokens(self, rows: Rows, attention: Attention, *, nucleus: bool) -> tuple[Tensor, Tensor]:
         positions = rows.positions + rows.shifts if self.model.has_mrope else rows.positions

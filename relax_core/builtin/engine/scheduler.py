@@ -3,6 +3,7 @@
 from collections import deque
 
 import numpy as np
+from torch import Tensor
 
 from relax_core import RunError
 from relax_core.builtin.engine.cache import SCRATCH_CELL, KvCache
@@ -21,6 +22,8 @@ class PagedScheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._crowded = False
+        # Read after the next decode, which waits for the device anyway.
+        self._prefilled: list[tuple[list[Sequence], list[np.ndarray], Tensor]] = []
 
     def add(self, sequences: list[Sequence]) -> None:
         self._waiting += sequences
@@ -32,13 +35,16 @@ class PagedScheduler:
         while not self._crowded and (admitted := self._admit()):
             self._prefill(admitted)
         steps = self._reserve_steps()
-        tokens, logprobs = self._runner.decode(self._running, steps)
+        tokens, logprobs, experts = self._runner.decode(self._running, steps)
+        self._note_prefilled_experts()
         finished = []
-        for sequence, its_tokens, its_logprobs in zip(self._running, tokens, logprobs, strict=True):
-            held = sequence.length - 1 + steps
-            sequence.extend(its_tokens, its_logprobs, version)
+        for row, sequence in enumerate(self._running):
+            first = sequence.length - 1
+            sequence.extend(tokens[row], logprobs[row], version)
+            if experts is not None:
+                sequence.note_experts(experts[row].copy(), first)  # A view would keep the whole batch's.
             if sequence.finished:
-                self._cache.release(sequence.cells[:held])
+                self._cache.release(sequence.cells[: first + steps])
                 finished.append(sequence)
         if finished:
             self._running = [sequence for sequence in self._running if not sequence.finished]
@@ -69,7 +75,17 @@ class PagedScheduler:
             self._cache.hold(cells[path])
         media = MediaLayout.of([sequence.request.media for sequence in sequences], forest.paths, forest.positions)
         self._runner.prefill(forest, attention, cells, media)
+        if routing := self._runner.routing:
+            self._prefilled.append((sequences, forest.paths, routing.chosen().to("cpu", non_blocking=True)))
         self._running += sequences
+
+    def _note_prefilled_experts(self) -> None:
+        for sequences, paths, experts in self._prefilled:
+            # Paths that end alike are the same, and share one array.
+            along = {end: experts.numpy()[path] for end, path in {path[-1:].tobytes(): path for path in paths}.items()}
+            for sequence, path in zip(sequences, paths, strict=True):
+                sequence.note_experts(along[path[-1:].tobytes()], 0)
+        self._prefilled.clear()
 
     def _reserve_steps(self) -> int:
         """Give each running sequence cells for the next steps. The newest give way, and are recomputed later."""

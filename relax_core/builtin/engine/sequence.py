@@ -23,6 +23,8 @@ class Sequence:
         self._logprobs: list[float] = []
         self._versions: list[int] = []
         self._stopped = False
+        self._experts: list[np.ndarray] = []
+        self._routed = 0
 
     @property
     def cached_ids(self) -> Ids:
@@ -49,10 +51,17 @@ class Sequence:
         self._logprobs += logprobs[:count]
         self._versions += [version] * count
 
+    def note_experts(self, experts: np.ndarray, start: int) -> None:
+        """Those of the tokens from `start` on. A token that is read again keeps the experts that it had first."""
+        if len(new := experts[self._routed - start : self.length - 1 - start]):
+            self._experts.append(new)
+            self._routed += len(new)
+
     def completion(self) -> Completion:
         return Completion(
             ids=self.ids[len(self.request.prompt) : self.length].copy(),
             logprobs=np.array(self._logprobs, np.float32),
             versions=np.array(self._versions, np.int32),
             stop="stop" if self._stopped else "length",
+            experts=np.concatenate(self._experts) if self._experts else None,
         )

@@ -10,11 +10,14 @@ from relax_core.builtin.engine.sampling import Rows, Sampler, needs_nucleus
 from relax_core.builtin.engine.sequence import Sequence
 from relax_core.interfaces.bridge import LanguageModel
 from relax_core.modeling.media_layout import MediaLayout
+from relax_core.modeling.routing import Routing
 
 
 class UnpackedScheduler:
-    def __init__(self, model: LanguageModel, device: torch.device, vocab_size: int, max_batch: int) -> None:
-        self._model, self._device, self._max_batch = model, device, max_batch
+    def __init__(
+        self, model: LanguageModel, device: torch.device, vocab_size: int, max_batch: int, routing: Routing | None
+    ) -> None:
+        self._model, self._device, self._max_batch, self._routing = model, device, max_batch, routing
         self._sampler = Sampler(vocab_size, device)
         self._waiting: list[Sequence] = []
         self._batch: list[Sequence] = []
@@ -38,6 +41,11 @@ class UnpackedScheduler:
         live = [row for row in zip(self._batch, *(x.tolist() for x in drawn), strict=True) if not row[0].finished]
         for sequence, token, logprob in live:
             sequence.extend([token], [logprob], version)
+        if self._routing:
+            experts = self._routing.chosen().unflatten(0, (len(self._batch), -1)).cpu().numpy()
+            for sequence, its_experts in zip(self._batch, experts, strict=True):
+                if sequence.length > length:
+                    sequence.note_experts(its_experts, length - len(its_experts))
         if all(sequence.finished for sequence in self._batch):
             self._batch, self._state = [], None
         return [sequence for sequence, _, _ in live if sequence.finished]

@@ -23,7 +23,7 @@ class Scheduler(Protocol):
         """Sample a few more tokens, and return the sequences that finished."""
 
     def weights_moved(self) -> None:
-        """The parameters now lie at other addresses."""
+        """The parameters now lie at other addresses. Called at least once before the first sequence is added."""
 
 
 class EmbeddedEngine(Engine):
@@ -35,6 +35,7 @@ class EmbeddedEngine(Engine):
         self._max_length, self._vocab_size = max_length, vocab_size
         self._version = 0
         self._shares = False
+        self._placed = False  # whether the scheduler knows where the weights lie
         # The condition guards the fields below it.
         self._changed = threading.Condition()
         self._arrived: list[Sequence] = []
@@ -57,6 +58,8 @@ class EmbeddedEngine(Engine):
         with self._changed:
             if self._ended:
                 raise self._ended
+            if not self._placed:
+                self._weights_moved()
             self._arrived += sequences
             self._unfinished.update(sequences)
             self._changed.notify_all()
@@ -90,7 +93,7 @@ class EmbeddedEngine(Engine):
                 parameter.copy_(tensor)
         if moves:
             self._shares = share
-            self._scheduler.weights_moved()
+            self._weights_moved()
         if missing:
             raise ValueError(f"The update lacks {len(missing)} weights, such as {next(iter(missing))}.")
         self._version = version
@@ -100,6 +103,10 @@ class EmbeddedEngine(Engine):
             self._ended = self._ended or RunError("The engine was closed.")
             self._changed.notify_all()
         self._thread.join()
+
+    def _weights_moved(self) -> None:
+        self._scheduler.weights_moved()
+        self._placed = True
 
     def _wait_for_device(self) -> None:
         """The engine has a stream of its own, which would not wait for the caller's writes."""
