@@ -31,6 +31,7 @@ HOOKS = {
     "weight_sync": "relax_weight_sync_strategies",
     "engine": "relax_rollout_engines",
     "backend": "relax_backends",
+    "megatron_bridge": "relax_megatron_bridges",  # chosen by model_type
     "task": "relax_tasks",
     "loss": "relax_losses",
     "reward": "relax_rewards",
@@ -67,6 +68,11 @@ def relax_rollout_engines() -> list[Component]:
 @hookspec
 def relax_backends() -> list[Component]:
     """`BackendFactory`s."""
+
+
+@hookspec
+def relax_megatron_bridges() -> list[Component]:
+    """`relax_megatron.bridge.MegatronBridge`s, each named after a `model_type`."""
 
 
 @hookspec
