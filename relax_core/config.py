@@ -50,6 +50,17 @@ class LoraConfig:
 
 
 @dataclass
+class MtpConfig:
+    depths: int = option(0, "Multi-token prediction: how many tokens past the next one.", at_least=0, at_most=16)
+    weight: float = option(0.1, "Multiplies the mean of the depths' losses.", above=0)
+    repeat: bool = option(False, "One layer serves every depth.")
+    detach_embedding: bool = option(False, "The depths' loss does not reach the embedding of their input tokens.")
+    detach_backbone: bool = option(False, "The depths' loss does not reach the model's own layers.")
+    detach_head: bool = option(False, "The depths' loss does not reach the output layer.")
+    alone: bool = option(False, "Train only the depths' layers, and leave the model as it is.")
+
+
+@dataclass
 class ModelConfig:
     path: str = option("???", "A checkpoint folder, local or s3://, or a model's name on the Hugging Face hub.")
     dtype: str | None = option(
@@ -58,6 +69,7 @@ class ModelConfig:
     compile: bool = option(True, "Compile the model's blocks on GPU.")
     replay_routing: bool = option(True, "In RL, train a mixture of experts through the experts that the sampler chose.")
     lora: LoraConfig = field(default_factory=LoraConfig)
+    mtp: MtpConfig = field(default_factory=MtpConfig)
 
 
 @dataclass

@@ -104,7 +104,7 @@ def test_a_prefix_is_shared_exactly_as_far_as_its_experts_are(moe):
     experts = np.tile(np.uint8([0, 1]), (299, 2, 1))
     first = Sample(np.resize(PROMPT, 300), np.arange(300) > 280, experts=experts)
     other = replace(first, experts=np.where(np.arange(299)[:, None, None] == 170, np.uint8([0, 2]), experts))
-    sizes = [packing.of([first, second])._forest.size for second in (first, other)]
+    sizes = [packing.of([first, second]).forest.size for second in (first, other)]
     assert sizes == [299, 299 + 299 - 170]
 
 
@@ -139,7 +139,7 @@ def test_later_turns_pack_onto_earlier_ones_and_keep_their_own_replies_experts(m
     turns = [trajectory_of(first, reply), trajectory_of(second, again)]
     share_history(turns)
     backend, samples = backend_of(job), [turn.sample for turn in turns]
-    assert backend.packing.of(samples)._forest.size == len(samples[1].ids) - 1
+    assert backend.packing.of(samples).forest.size == len(samples[1].ids) - 1
     for logprobs, done in zip(backend.predict([samples], "logp"), (reply, again), strict=True):
         np.testing.assert_allclose(logprobs, done.logprobs, atol=1e-4)
 

@@ -15,6 +15,7 @@ from relax_core.config_parser import storable
 from relax_core.data.files import find_files
 from relax_core.data.index import SUFFIXES
 from relax_core.errors import UserError, describe
+from relax_core.modeling.mtp import MTP_WEIGHTS
 
 # These decide where and how fast a run goes, or what it reports, and not what it learns.
 FREE_KEYS = (
@@ -31,6 +32,7 @@ MODEL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    MTP_WEIGHTS,
 )
 
 

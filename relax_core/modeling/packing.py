@@ -37,9 +37,9 @@ class MicroBatch:
     def __init__(self, samples: Sequence[Sample], device: torch.device, *, packed: bool) -> None:
         self.samples, self._device = samples, device
         inputs = [sample.inputs for sample in samples]
-        self._forest = forest_of([sample.keys for sample in samples], device) if packed else None
-        if self._forest:
-            self._ids, self._positions, paths = self._forest.ids, self._forest.positions, self._forest.paths
+        self.forest = forest_of([sample.keys for sample in samples], device) if packed else None
+        if self.forest:
+            self._ids, self._positions, paths = self.forest.ids, self.forest.positions, self.forest.paths
         else:
             present = step_mask([len(ids) for ids in inputs])
             self._ids, self._positions = np.zeros(present.shape, np.int32), np.indices(present.shape)[1]
@@ -68,7 +68,7 @@ class MicroBatch:
             device = self._device
             arrays = (self._ids, self._positions, self._pairs >> 32, self._pairs & 0xFFFFFFFF, self._layout)
             ids, positions, rows, targets, layout = (upload(array.astype(np.int64), device) for array in arrays)
-            attention = attention_over(self._forest, device) if self._forest else None
+            attention = attention_over(self.forest, device) if self.forest else None
             batch, media = Batch.of(self.samples, device), self._media.staged(device) if self._media else None
             experts = None if self._experts is None else upload(self._experts, device)
             self._staged = Inputs(ids, positions, attention, rows, targets, layout, batch, media, experts)

@@ -26,10 +26,10 @@ def routed_groups(experts: Experts) -> list[list[Sample]]:
 
     groups: list[list[Sample]] = []
     for length, replies in ((9, [3, 17, 1, 8]), (1, [9, 9, 2]), (14, [40, 2, 5])):
-        prompt, shared = rng.integers(0, VOCAB_SIZE, length, np.int32), drawn(length)
+        prompt, shared = rng.integers(1, VOCAB_SIZE, length, np.int32), drawn(length)
         groups.append([])
         for member, steps in enumerate(replies):
-            ids = np.append(prompt, rng.integers(0, VOCAB_SIZE, steps, np.int32))
+            ids = np.append(prompt, rng.integers(1, VOCAB_SIZE, steps, np.int32))
             routes = np.concatenate([shared, drawn(steps - 1)])
             if member == 1:
                 routes[length // 2] = (routes[length // 2] + 1) % experts.count

@@ -49,6 +49,8 @@ class Fsdp(BackendFactory):
     def prepare(self, job: Job) -> None:
         if job.planned_ranks % self.replicas:
             raise UserError(f"backend.replicas={self.replicas} does not divide the run's {job.planned_ranks} ranks.")
+        if job.config.model.mtp.depths:
+            raise UserError("model.mtp.depths needs backend.name=megatron.")
         lora = job.config.model.lora
         if lora.rank and lora.targets and (outline := job.bridge.outline(job.model_path)):
             target_layers(outline, lora.targets)

@@ -26,6 +26,8 @@ class Sft(SupervisedTask):
     truncate: bool = option(False, "Cut a row at max_tokens, and leave it out only if nothing to train remains.")
     generate: int = option(0, "Evaluation also writes each row's last reply, up to this many tokens.", at_least=0)
 
+    counts_tokens = True
+
     def read(self, record: Record, data: DataConfig) -> Example:
         return read_demonstration(record, data)
 

@@ -31,6 +31,7 @@ class SupervisedTask(Task):
 
     default_lr: ClassVar[float] = 2e-5
     needs_reference: ClassVar[bool] = False
+    counts_tokens: ClassVar[bool] = False  # True if the loss is a mean over the trained tokens' log-probs.
 
     @abstractmethod
     def read(self, record: Record, data: DataConfig) -> Example:

@@ -27,6 +27,7 @@ from relax_core.data.order import RowOrder
 from relax_core.interfaces.state import MODEL_PART, SavedState, State
 from relax_core.interfaces.task import Preview, Report, Trainer
 from relax_core.job import Job
+from relax_core.modeling.mtp import MtpLoss
 from relax_core.samples import Batch, Sample
 
 if TYPE_CHECKING:
@@ -49,7 +50,9 @@ class SupervisedTrainer(Trainer):
         self._task, self._job, self._ranks = task, job, job.ranks
         if training:
             _refuse_rl_settings(job.config)
-        self._backends = job.backend
+        if job.config.model.mtp.depths and not task.counts_tokens:
+            raise UserError(f"model.mtp.depths is for the tasks sft and rl, not for {job.config.task['name']}.")
+        self._backends, self._mtp = job.backend, MtpLoss(job.config.model.mtp)
         self._splits = splits = Splits(job.config, training=training)
         self._lines = task.survey(splits, job)
         self._rows = _row_encoder(task, splits, job)
@@ -172,12 +175,12 @@ class SupervisedTrainer(Trainer):
     def _add(self, sums: Counter[str], outputs: dict[str, Tensor], batch: Batch) -> Tensor:
         terms = self._task.sums(outputs, batch)
         sums.update({name: value.detach().double() for name, value in terms.items()})
-        return terms["loss"]
+        return terms["loss"] + self._mtp(outputs, batch)
 
     def _means(self, sums: Counter[str]) -> tuple[dict[str, float], float]:
         totals = self._ranks.sum({name: float(value) for name, value in sums.items()})
         count = totals.pop("count", 0)
-        means = {name: total / count for name, total in totals.items()}
+        means = {name: total / count for name, total in totals.items()} | self._mtp.means(self._ranks)
         return (means | self._task.derived(means) if count else {"loss": math.nan}), count
 
 
