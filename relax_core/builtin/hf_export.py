@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
@@ -47,6 +48,7 @@ class HfExport:
         base = Path(cached_file(self._network.name_or_path, CONFIG, local_files_only=True)).parent
         shards = Shards.of(base)
         shapes = shards.tensors()
+        self._find_conversions(shapes)
         sources = {name: self._loaded_into(name) for name in sorted(shapes, key=dot_natural_key)}
         dropped = {name for name in shapes if self._classifier and VOCABULARY_HEAD in name.split(".")}
         trained = {name for name, weight in self._weight_of.items() if weight in weights and weight not in untrained}
@@ -78,6 +80,14 @@ class HfExport:
         for name in PROCESSOR_FILES if self._network.config.sub_configs else ():
             with suppress(OSError):  # A run on text has not downloaded these yet.
                 shutil.copyfile(cached_file(self._network.name_or_path, name), folder / name)
+
+    def _find_conversions(self, stored: Collection[str]) -> None:
+        """An outline was never loaded, so transformers has not noted which conversions its checkpoint needs."""
+        if getattr(self._network, "_weight_conversions", None) is None:
+            self._network._weight_conversions = possible = get_model_conversion_mapping(self._network)
+            for name in stored:
+                self._loaded_into(name)
+            self._network._weight_conversions = [conversion for conversion in possible if conversion.was_used()]
 
     def _loaded_into(self, stored: str) -> tuple[tuple[str, ...], bool]:
         """The network's names for a tensor of the base, and whether loading did more to it than rename it."""

@@ -66,7 +66,10 @@ class Backend(ABC):
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:
-        """Within this block, leave the device's memory to engines in other processes. Only `weights` may be called."""
+        """Within this block, leave the device's memory to other processes.
+
+        Only `weights` and `adapter` may be called. Tensors that they gave earlier stay valid.
+        """
         import torch
 
         torch.cuda.empty_cache()
@@ -75,6 +78,10 @@ class Backend(ABC):
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole weight once, under the bridge's name, in compute precision, with adapters merged in."""
+
+    def adapter(self) -> Iterator[tuple[str, Tensor]]:
+        """Like `weights`, but the adapters alone, under the names that they have in a peft checkpoint."""
+        raise UserError("This run's backend cannot send adapters alone.")
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -86,6 +86,10 @@ class LanguageModel(OutputLayer):
 
         Each read of a weight may gather it anew. Those in `untrained` are best copied from the base checkpoint.
         """
+
+    def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The same values under the names and shapes that the checkpoint has, which other programs load."""
+        return iter(weights)
 
     def routers(self) -> Sequence[nn.Module]:
         """For each layer of `ModelInfo.experts`, the module that picks by one `topk` over [tokens, experts]."""

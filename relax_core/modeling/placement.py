@@ -52,11 +52,13 @@ def parked(tensors: Iterable[Tensor], zeros: Iterable[Tensor] = ()) -> Iterator[
         copy = copies[view.untyped_storage()]
         return torch.empty(0, dtype=view.dtype).set_(copy, view.storage_offset(), view.shape, view.stride())
 
-    yield on_host
-    for storage, size in sizes.items():
-        storage.resize_(size)
-        if storage in copies:
-            storage.copy_(copies[storage], non_blocking=True)
-        else:
-            storage.fill_(0)
-    torch.cuda.synchronize()
+    try:
+        yield on_host
+    finally:
+        for storage, size in sizes.items():
+            storage.resize_(size)
+            if storage in copies:
+                storage.copy_(copies[storage], non_blocking=True)
+            else:
+                storage.fill_(0)
+        torch.cuda.synchronize()

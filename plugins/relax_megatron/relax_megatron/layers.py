@@ -1,0 +1,101 @@
+"""The parts that Relax supplies to Megatron's layers."""
+
+import math
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.models.backends import BackendSpecProvider, LocalSpecProvider
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import all_to_all
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from relax_core.modeling.compiling import compiled
+from relax_megatron.tokens import Tokens, padded
+
+
+def uses_transformer_engine() -> bool:
+    return HAVE_TE and torch.cuda.is_available()
+
+
+def linear_layers() -> BackendSpecProvider:
+    if not uses_transformer_engine():
+        return LocalSpecProvider()
+    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+    return TESpecProvider()
+
+
+def fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """One kernel on a GPU. Whole layers are not compiled, since their collectives differ with the layout."""
+    fast = cache(lambda: compiled(function))
+    return wraps(function)(lambda x, *args: (fast() if x.is_cuda else function)(x, *args))
+
+
+@fused
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    exact = x.float()
+    return weight * (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+@fused
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype)), eps
+        summed_over_tensor_ranks(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
+
+
+def summed_over_tensor_ranks(parameter: nn.Parameter) -> None:
+    """For a parameter that each tensor-parallel rank has whole, but uses on only some tokens or heads."""
+    vars(parameter)["sequence_parallel"] = True
+
+
+class ForestAttention(nn.Module):
+    """Rotates, and attends with the core's kernels, so shared prefixes are computed once in every layout.
+
+    Context-parallel ranks trade their tokens for heads: each attends over the whole forest, with a few of the heads.
+    """
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection,
+        softmax_scale: float | None,
+        window: int = 0,
+        softcap: float = 0.0,
+        **_: Any,
+    ) -> None:
+        super().__init__()
+        self._group = pg_collection.cp
+        self._settings = (softmax_scale or config.kv_channels**-0.5, window, softcap)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, **_: Any) -> Tensor:
+        """Each is [tokens, 1, heads, size]."""
+        q, k, v = self.prepared(q.squeeze(1), k.squeeze(1), v.squeeze(1), tokens)
+        attention, ranks = tokens.inputs.attention, self._group.size()
+        assert attention
+        if ranks == 1 and tokens.padded == tokens.count:
+            return attention(self, q, k, v, *self._settings).flatten(1)[:, None]
+        k, v = (x.repeat_interleave(ranks // math.gcd(ranks, x.shape[1]), 1) for x in (k, v))
+        q, k, v = (self._for_heads(x)[: tokens.count] for x in (q, k, v))
+        attended = all_to_all(self._group, padded(attention(self, q, k, v, *self._settings), tokens.padded))
+        return attended.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)[:, None]
+
+    def prepared(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+        cos, sin = (table.squeeze(0) for table in tokens.rotary)
+        return rotated(q, cos, sin), rotated(k, cos, sin), v
+
+    def _for_heads(self, x: Tensor) -> Tensor:
+        return all_to_all(self._group, x.unflatten(1, (self._group.size(), -1)).transpose(0, 1).flatten(0, 1))
