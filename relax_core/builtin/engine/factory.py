@@ -9,10 +9,11 @@ from relax_core import UserError, option
 from relax_core.builtin.engine.cache import KvCache
 from relax_core.builtin.engine.runner import Runner
 from relax_core.builtin.engine.scheduler import PagedScheduler
+from relax_core.builtin.engine.scorer import EmbeddedScorer
 from relax_core.builtin.engine.unpacked import UnpackedScheduler
 from relax_core.builtin.engine.worker import EmbeddedEngine, Scheduler
 from relax_core.interfaces.bridge import LanguageModel
-from relax_core.interfaces.engine import Engine, EngineFactory
+from relax_core.interfaces.engine import Engine, EngineFactory, Scorer
 from relax_core.job import Job
 from relax_core.modeling.cpu_linear import speed_up_linear_layers
 from relax_core.modeling.placement import free_gpu_bytes, place
@@ -33,13 +34,13 @@ class Embedded(EngineFactory):
         _require_room(self.cache_tokens or max_length, max_length)
 
     def start(self, job: Job, max_length: int) -> Engine:
-        model = job.load_model().requires_grad_(False)
-        place(model, job.device, job.dtype)
-        if not job.on_gpu:
-            speed_up_linear_layers(model)
+        model = _placed_model(job)
         with torch.no_grad():
             scheduler = self._scheduler(job, model, max_length)
         return EmbeddedEngine(model, scheduler, job.device, max_length, job.model.vocab_size)
+
+    def start_scorer(self, job: Job, max_length: int) -> Scorer:
+        return EmbeddedScorer(job, _placed_model(job), max_length)
 
     def _scheduler(self, job: Job, model: LanguageModel, max_length: int) -> Scheduler:
         routing = Routing(model, job.model.experts) if job.replays_routing and job.model.experts else None
@@ -61,6 +62,14 @@ class Embedded(EngineFactory):
             compiles=job.compiles, expects_nucleus=job.config.rollout.top_p < 1, routing=routing,
         )  # fmt: skip
         return PagedScheduler(runner, cache, self.max_batch)
+
+
+def _placed_model(job: Job) -> LanguageModel:
+    model = job.load_model().requires_grad_(False)
+    place(model, job.device, job.dtype)
+    if not job.on_gpu:
+        speed_up_linear_layers(model)
+    return model
 
 
 def _require_room(cache_tokens: int, max_length: int) -> None:
