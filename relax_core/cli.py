@@ -34,12 +34,6 @@ CPU_TUNING = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     end_with_launcher()
-    parser = _parser()
-    # argparse leaves over the settings that follow a flag.
-    parsed, rest = parser.parse_known_args(arguments)
-    if rest and (not hasattr(parsed, "settings") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    parsed.settings = getattr(parsed, "settings", []) + rest
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILE_CACHE))
     for name, value in CPU_TUNING.items():
         os.environ.setdefault(name, value)
@@ -47,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
+        parsed = _parsed(sys.argv[1:] if arguments is None else arguments)
         return parsed.command(parsed) or 0
     except (UserError, RunError) as error:
         _report(f"error: {error}")
@@ -69,7 +64,17 @@ def _report(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser(arguments[0] if arguments else "")
+    # argparse leaves over the settings that follow a flag.
+    parsed, rest = parser.parse_known_args(arguments)
+    if rest and (not hasattr(parsed, "settings") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    parsed.settings = getattr(parsed, "settings", []) + rest
+    return parsed
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="relax", description="Post-train a model from one config.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, summary in (
@@ -105,7 +110,23 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("kind", metavar="KIND", help="bridge, estimator, dialect, weight_sync or engine")
     sub.add_argument("name", metavar="NAME", help="the name that a config chooses it by")
     sub.set_defaults(command=_new_plugin)
+    if chosen not in commands.choices:
+        _add_commands_of_plugins(commands, chosen)
     return parser
+
+
+def _add_commands_of_plugins(commands: argparse._SubParsersAction[argparse.ArgumentParser], chosen: str) -> None:
+    from relax_core.registry import OUR_PACKAGES, Registry
+
+    registry = Registry()
+    for entry in registry.entries["command"]:
+        if entry.component.name not in commands.choices:
+            summary = entry.component.summary
+            commands.add_parser(entry.component.name, help=summary, description=summary)
+    if chosen in commands.choices or ("command", chosen) in OUR_PACKAGES:
+        command = registry.load("command", chosen)()
+        command.add_arguments(commands.choices[chosen])
+        commands.choices[chosen].set_defaults(command=command.run)
 
 
 def _config(settings: list[str]) -> Config:

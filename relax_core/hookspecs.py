@@ -37,6 +37,7 @@ HOOKS = {
     "reward": "relax_rewards",
     "filter": "relax_filters",
     "launcher": "relax_launchers",
+    "command": "relax_commands",  # chosen on the command line
 }
 
 
@@ -98,3 +99,8 @@ def relax_filters() -> list[Component]:
 @hookspec
 def relax_launchers() -> list[Component]:
     """`Launcher`s."""
+
+
+@hookspec
+def relax_commands() -> list[Component]:
+    """`Command`s, each run as `relax NAME`."""

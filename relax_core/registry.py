@@ -16,6 +16,8 @@ OUR_PACKAGES = {
     ("backend", "megatron"): "relax-megatron",
     ("launcher", "ray"): "relax-ray",
     ("reward", "judge"): "relax-genrm",
+    ("reward", "pairwise_judge"): "relax-genrm",
+    ("command", "serve"): "relax-genrm",
 }
 
 
