@@ -10,6 +10,7 @@ from statistics import fmean
 
 SHOWN = {
     "reward/mean": "reward {:.3f}",
+    "teacher_kl": "teacher KL {:.4f}",
     "loss": "loss {:.4f}",
     "perplexity": "perplexity {:.4g}",
     "accuracy": "accuracy {:.3f}",

@@ -10,6 +10,9 @@ from relax_core.errors import UserError, suggest
 from relax_core.hookspecs import HOOKS
 from relax_core.registry import Registry
 
+# The sections that hold models by name.
+SERVED = ("teachers", "judges")
+
 
 def describe_options(section: str | None) -> Iterator[str]:
     """The core's sections, or one section. A component's section is listed for each installed component."""
@@ -24,9 +27,17 @@ def describe_options(section: str | None) -> Iterator[str]:
             yield f"{section}.name={name}"
             yield from (f"  {line}" for line in _lines(registry.load(section, name), section))
         return
+    if section in SERVED:
+        from relax_core.served import ServedSettings, TeacherSettings
+
+        yield from _lines(TeacherSettings if section == "teachers" else ServedSettings, f"{section}.NAME")
+        return
     for name, schema in sections.items():
-        if section in (None, name):
-            yield from [f"{name}.name\n    See `relax options {name}`."] if name in HOOKS else _lines(schema, name)
+        if name in HOOKS or name in SERVED:
+            if section is None:
+                yield f"{name}.{'name' if name in HOOKS else 'NAME'}\n    See `relax options {name}`."
+        elif section in (None, name):
+            yield from _lines(schema, name)
 
 
 def _lines(schema: Any, key: str) -> Iterator[str]:

@@ -2,10 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from relax_core.data.rows import Row
+
+if TYPE_CHECKING:
+    from relax_core.job import Job
 
 # A number; a mapping with the number under "score" and others to log; None where the reward does not apply;
 # or the exception that failed this reply alone.
@@ -53,3 +57,19 @@ class Reward(ABC):
 
     @abstractmethod
     def score(self, replies: Sequence[Reply]) -> Sequence[Score]: ...
+
+
+class Resource(Protocol):
+    def started(self) -> AbstractContextManager[object]: ...
+
+
+@dataclass
+class ModelReward(Reward):
+    """A reward that asks a model which the run serves. It gets whole groups, on threads of the trainer's process.
+
+    It has no time limit, since a server may take minutes to come back. A `RunError` from `score` stops the run.
+    """
+
+    @abstractmethod
+    def prepare(self, job: "Job", resources: dict[str, Resource]) -> None:
+        """Called in place of `load`. All parts share `resources`, and the run starts each before the policy."""

@@ -1,7 +1,6 @@
 """Asks a server for the reward."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import tenacity
 
 from relax_core import UserError, option
 from relax_core.builtin.rewards.awaiting import await_all, patience
+from relax_core.environment import read_token
 from relax_core.errors import describe
 from relax_core.interfaces.reward import Reply, Reward, Score
 
@@ -43,7 +43,7 @@ class Http(Reward):
             raise UserError("the url holds a login, which would be saved with the run. Use token_env.")
         if url.scheme not in ("http", "https") or not url.host:
             raise UserError(f"the url must start with http:// or https:// and a host, unlike {self.url!r}.")
-        self._token = "" if self.token_env is None else _read_token(self.token_env)
+        self._token = "" if self.token_env is None else read_token(self.token_env, "token_env")
         # Uncompressed, so that the bound on a response's size holds for memory too.
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._client = httpx2.AsyncClient(
@@ -92,13 +92,3 @@ class Http(Reward):
         """Errors are saved with the run, and a server may echo the token."""
         text = body.decode(errors="replace")
         return repr((text.replace(self._token, "***") if self._token else text)[:200])
-
-
-def _read_token(variable: str) -> str:
-    token = os.environ.get(variable, "").strip()
-    # The name is not shown, in case the token itself was put in its place.
-    if not token:
-        raise UserError("the environment variable that token_env names is not set.")
-    if not (token.isascii() and token.isprintable()):
-        raise UserError("the token in the variable that token_env names must be one line of ASCII.")
-    return token

@@ -18,7 +18,8 @@ def evaluate(job: Job, sampler: GroupSampler, prompts: Sequence[Prompt], version
     config, rollout = job.config.eval, job.config.rollout
     temperature = config.temperature
     if temperature is None:
-        temperature = rollout.temperature if config.samples > 1 else 0.0
+        # A divergence can be estimated only from sampled tokens.
+        temperature = rollout.temperature if config.samples > 1 or job.config.teachers else 0.0
     sampling = Sampling(EVALUATION_STREAM, config.samples, temperature, rollout.top_p if temperature else 1.0)
     groups = list(_sampled(job, sampler, job.ranks.share(list(enumerate(prompts))), sampling, version))
     report = summarise(groups, job.ranks, version)
@@ -26,6 +27,8 @@ def evaluate(job: Job, sampler: GroupSampler, prompts: Sequence[Prompt], version
     metrics = {"rows": len(report.records)} | {
         name: value for name, value in report.metrics.items() if not name.startswith("staleness/")
     }
+    if "reward/mean" not in metrics:
+        return Report(metrics, report.records)
     passes = [
         [reply["reward"] >= config.pass_reward for reply in record["replies"] if reply["reward"] is not None]
         for record in report.records

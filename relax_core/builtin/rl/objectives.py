@@ -60,13 +60,18 @@ class Update(ABC):
 
 class PolicyUpdate(Update):
     def has_gradient(self, sample: Sample) -> bool:
-        return bool(self.loss.kl_coef or self.loss.entropy_coef or sample.signals["advantage"].any())
+        has_other_terms = self.loss.kl_coef or self.loss.entropy_coef or "teacher_logp" in sample.signals
+        return bool(has_other_terms or sample.signals["advantage"].any())
 
     def terms(self, outputs: dict[str, Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         loss, mask, logp, sampler_logp = self.loss, batch.mask, outputs["logp"], batch.signals["sampler_logp"]
         # With one update a step, the old policy is this very forward pass.
         old_logp = batch.signals.get("old_logp", logp.detach())
-        terms = loss.terms(PolicySteps(logp, old_logp, batch.signals["advantage"], mask))
+        advantages = batch.signals["advantage"]
+        if (teacher_logp := batch.signals.get("teacher_logp")) is not None:
+            # In expectation, this gives the gradient of the reverse KL at each position.
+            advantages = advantages - batch.signals["teacher_weight"] * log_ratio(old_logp, teacher_logp, mask)
+        terms = loss.terms(PolicySteps(logp, old_logp, advantages, mask))
         terms = terms * loss.importance.weights(old_logp, sampler_logp, mask)
         logged = {"logprob_gap": (old_logp - sampler_logp).abs(), "policy_shift": (logp - old_logp).abs()}
         if loss.kl_coef:

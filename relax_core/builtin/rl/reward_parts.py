@@ -10,7 +10,7 @@ from relax_core.config import PartSettings, RewardSettings
 from relax_core.config_parser import parse_options
 from relax_core.data.rows import Row
 from relax_core.errors import describe, suggest
-from relax_core.interfaces.reward import Limits, Reward
+from relax_core.interfaces.reward import Limits, ModelReward, Resource, Reward
 from relax_core.job import Job
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class RewardParts:
         self._job = job
         self.rewards: dict[str, Reward] = {}
         self.recipes: dict[str, bytes] = {}  # each reward, pickled before `load` built what may not pickle
+        self.resources: dict[str, Resource] = {}
         self.weights: dict[str, float] = {}
         self._sources: dict[str, list[str]] = {}
         self.settings, single = _split(RewardSettings, job.config.reward, "reward")
@@ -38,10 +39,14 @@ class RewardParts:
         name = str(single.get("name", PartSettings.name))
         # As in slime, a row's rm_type replaces a single built-in reward, but not a function of the user's.
         self._rows_choose = not (self.settings.parts or ":" in name or name == FUNCTION)
-        if not self.settings.parts:
+        # With teachers there is no default reward.
+        if not self.settings.parts and (single or not job.config.teachers):
             resolved |= self._add(name.rpartition(":")[2], single, "reward")
+        self._rows_choose &= bool(self.rewards) and not self.resources
+        if not self.rewards and job.config.filter:
+            raise UserError("filter.name compares rewards, but this run has only teachers. Set reward.name.")
         job.config.reward = resolved
-        for row in rows:
+        for row in rows if self.rewards else ():
             self._check(row)
 
     def of(self, row: Row) -> list[str]:
@@ -87,8 +92,11 @@ class RewardParts:
     def _load(self, key: str, reward: Reward, weight: float, setting: str) -> None:
         try:
             reward.limits = Limits(self.settings.timeout or reward.default_timeout, self._job.config.run.steps or 1)
-            self.recipes[key] = pickle.dumps(reward)
-            reward.load()
+            if isinstance(reward, ModelReward):
+                reward.prepare(self._job, self.resources)
+            else:
+                self.recipes[key] = pickle.dumps(reward)
+                reward.load()
         except UserError as error:
             raise UserError(f"{setting}: {error}") from error
         except Exception as error:

@@ -52,14 +52,17 @@ def main(descriptor: int) -> None:
         trainer.send(None)
         while True:
             key, replies = trainer.recv()
-            trainer.send(_score(rewards[key], replies))
+            trainer.send(score_with(rewards[key], replies))
 
 
-def _score(reward: Reward, replies: Sequence[Reply]) -> list[PartScore]:
+def score_with(reward: Reward, replies: Sequence[Reply], fatal: tuple[type[Exception], ...] = ()) -> list[PartScore]:
+    """Any exception but a `fatal` one becomes the replies' error."""
     try:
         scores = list(reward.score(replies))
         if len(scores) != len(replies):
             raise ValueError(f"{len(scores)} scores came back for {len(replies)} replies")
+    except fatal:
+        raise
     except BaseException as error:
         return [PartScore(error=_explained(error))] * len(replies)
     return [_checked(score) for score in scores]

@@ -1,37 +1,61 @@
-"""Scores replies in worker processes, beside sampling, and adds up the parts of their rewards."""
+"""Scores replies beside sampling, in worker processes or with served models, and adds up the parts of their rewards."""
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
+from relax_core import RunError
 from relax_core.builtin.rl.reward_parts import RewardParts
 from relax_core.builtin.rl.reward_pool import RewardPool
-from relax_core.builtin.rl.reward_worker import PartScore
-from relax_core.interfaces.reward import Reply
+from relax_core.builtin.rl.reward_worker import PartScore, score_with
+from relax_core.builtin.rl.teachers import Teachers
+from relax_core.interfaces.reward import ModelReward, Reply
 from relax_core.trajectory import Verdict
+
+# For each part that asks a model: the groups that may wait for it at once.
+OPEN_GROUPS = 256
 
 
 class Scoring:
-    def __init__(self, parts: RewardParts) -> None:
-        self._parts = parts
-        self._pool = RewardPool(parts.recipes, parts.settings.workers)  # The workers start while the models load.
+    def __init__(self, parts: RewardParts, teachers: Teachers | None = None) -> None:
+        self._parts, self._teachers = parts, teachers
+        asking = [key for key, reward in parts.rewards.items() if isinstance(reward, ModelReward)]
+        # Each has its own, so that a model that is down holds no other up.
+        self._threads = {key: ThreadPoolExecutor(OPEN_GROUPS, "reward") for key in asking}
+        with ExitStack() as stack:
+            for threads in self._threads.values():
+                stack.callback(threads.shutdown, cancel_futures=True)
+            if parts.recipes:  # The workers start while the models load.
+                self._pool = stack.enter_context(closing(RewardPool(parts.recipes, parts.settings.workers)))
+            for resource in [*parts.resources.values(), *([teachers] if teachers else [])]:
+                stack.enter_context(resource.started())
+            self._running = stack.pop_all()
+
+    @property
+    def teachers(self) -> Teachers:
+        assert self._teachers
+        return self._teachers
 
     def submit(self, replies: Sequence[Reply]) -> Callable[[], list[Verdict]]:
         """Start on the replies to one row. The function returned waits for their verdicts."""
-        calls: dict[str, list[Future[list[PartScore]]]] = {}
-        for key in self._parts.of(replies[0].row):
-            reward = self._parts.rewards[key]
-            batches = [replies] if reward.batched else [[reply] for reply in replies]
-            calls[key] = [self._pool.submit(key, batch, reward.limits.seconds) for batch in batches]
+        calls = {key: self._calls(key, replies) for key in self._parts.of(replies[0].row)}
 
         def verdicts() -> list[Verdict]:
-            scores = [[score for call in calls[key] for score in call.result()] for key in calls]
-            return [self._verdict(dict(zip(calls, of_reply, strict=True))) for of_reply in zip(*scores, strict=True)]
+            scores = {key: [score for call in calls[key] for score in call.result()] for key in calls}
+            return [self._verdict({key: scores[key][index] for key in calls}) for index in range(len(replies))]
 
         return verdicts
 
     def close(self) -> None:
-        self._pool.close()
+        self._running.close()
+
+    def _calls(self, key: str, replies: Sequence[Reply]) -> list[Future[list[PartScore]]]:
+        reward = self._parts.rewards[key]
+        if threads := self._threads.get(key):
+            return [threads.submit(score_with, reward, replies, fatal=(RunError,))]
+        batches = [replies] if reward.batched else [[reply] for reply in replies]
+        return [self._pool.submit(key, batch, reward.limits.seconds) for batch in batches]
 
     def _verdict(self, scores: dict[str, PartScore]) -> Verdict:
         for key, score in scores.items():
@@ -45,4 +69,4 @@ class Scoring:
         if not math.isfinite(total):
             return Verdict(error=f"the weighted sum of {', '.join(parts)} is not finite")
         details = {f"{key}/{name}": value for key, score in scores.items() for name, value in score.details.items()}
-        return Verdict(total, parts, details)
+        return Verdict(float(total), parts, details)

@@ -26,9 +26,9 @@ def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
     series: defaultdict[str, list[float]] = defaultdict(list)
     for record in records:
         for reply in record["replies"]:
-            if reply["reward"] is not None:
+            if "parts" in reply:
                 by_source = {f"source/{record['source']}": reply["reward"]} if record["source"] else {}
-                named = {"mean": reply["reward"], **reply.get("parts", {}), **reply.get("details", {}), **by_source}
+                named = {"mean": reply["reward"], **reply["parts"], **reply.get("details", {}), **by_source}
                 for name, value in named.items():
                     series[f"reward/{name}"].append(value)
 
@@ -40,9 +40,10 @@ def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
         }
     )
     tokens = sum(len(reply["ids"]) for reply in replies)
-    metrics = {name: fmean(values) for name, values in series.items()} | {
-        "reward/std": pstdev(series["reward/mean"]),
-        "reward/failed": errors.total(),
+    metrics = {name: fmean(values) for name, values in series.items()}
+    if series:
+        metrics |= {"reward/std": pstdev(series["reward/mean"]), "reward/failed": errors.total()}
+    metrics |= _divergences(replies) | {
         "tokens/reply": tokens,
         "reply/length": tokens / len(replies),
         "stop/stop": fmean(reply["stop"] == "stop" for reply in replies),
@@ -52,6 +53,18 @@ def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
         "staleness/max": version - min(reply["versions"][0] for reply in replies),
     }
     return Report(metrics, records)
+
+
+def _divergences(replies: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """The mean reverse KL of a token: from all teachers, and from each."""
+    sums: defaultdict[str, float] = defaultdict(float)
+    tokens: Counter[str] = Counter()
+    for reply in replies:
+        for teacher, mean in reply.get("kl", {}).items():
+            for name in ("teacher_kl", f"teacher_kl/{teacher}"):
+                sums[name] += mean * len(reply["ids"])
+                tokens[name] += len(reply["ids"])
+    return {name: total / tokens[name] for name, total in sums.items()}
 
 
 def _visit(record: dict[str, Any]) -> int:
