@@ -21,7 +21,7 @@ T = TypeVar("T")
 Key = tuple[str | int, ...]
 
 # These sections reach services, so they may be given keys.
-SECRET_SECTIONS = ("reward", "engine")
+SECRET_SECTIONS = ("reward", "engine", "judges", "teachers")
 
 
 def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:

@@ -134,9 +134,16 @@ class Job:
 
     def for_model(self, path: str, engine_key: str) -> "Job":
         """A job that serves another model in the same run, such as a judge, by the engine in section `engine_key`."""
-        config = Config(run=self.config.run, model=ModelConfig(path, self.config.model.dtype, self.config.model.compile))
+        config = Config(
+            run=self.config.run, model=ModelConfig(path, self.config.model.dtype, self.config.model.compile)
+        )
         job = Job(config, self.registry)
-        job.engine_key, job.launcher, job.demands, job.colocated = engine_key, self.launcher, self.demands, self.colocated
+        job.engine_key, job.launcher, job.demands, job.colocated = (
+            engine_key,
+            self.launcher,
+            self.demands,
+            self.colocated,
+        )
         return job
 
     def model_form(self) -> dict[str, Any]:

@@ -9,6 +9,15 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
+class Picture:
+    """An image for an engine that processes it by itself."""
+
+    source: str | bytes  # a path or the file's bytes
+    size: tuple[int, int]  # at which the model sees it
+    placeholder: NDArray[np.int32]  # the tokens that the chat template printed for it
+
+
+@dataclass(frozen=True, eq=False)
 class Media:
     """One image, video or sound. Nothing in it depends on the text around it."""
 
@@ -19,6 +28,7 @@ class Media:
 
     # For M-RoPE, [axes, len(ids) + 1]: counted from the first token, and through the one after the last.
     positions: NDArray[np.int64] | None = None
+    picture: Picture | None = None
 
 
 # Each part of a sequence, in order, with the index of its first token.

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +45,8 @@ class HfExport:
         for name, _ in self._network.named_parameters():
             if name in self._weight_of and name not in weights:
                 raise ValueError(f"The weights to save lack {name}.")
-        base = Path(cached_file(self._network.name_or_path, CONFIG, local_files_only=True)).parent
-        shards = Shards.of(base)
-        shapes = shards.tensors()
-        self._find_conversions(shapes)
-        sources = {name: self._loaded_into(name) for name in sorted(shapes, key=dot_natural_key)}
+        shards, shapes, sources = self._shards, self._shapes, dict(self._sources)
+        base = shards.folder
         dropped = {name for name in shapes if self._classifier and VOCABULARY_HEAD in name.split(".")}
         trained = {name for name, weight in self._weight_of.items() if weight in weights and weight not in untrained}
         stored = {self._weight_of.get(name) for names, _ in sources.values() for name in names}
@@ -58,17 +55,13 @@ class HfExport:
 
         @lru_cache(maxsize=4)  # A shard lists an expert's weights together, which come from several fused ones.
         def unconverted(names: tuple[str, ...]) -> dict[str, Tensor]:
-            tensors = revert_weight_conversion(self._network, {name: weights[self._weight_of[name]] for name in names})
-            return {self._unprefixed(name): tensor for name, tensor in tensors.items()}
+            return self._unconverted(names, weights)
 
         def tensor(name: str) -> Tensor:
             names, converted = sources[name]
-            found = unconverted(names).get(self._unprefixed(name)) if converted else weights[self._weight_of[names[0]]]
-            if found is None:
-                raise RunError(f"transformers cannot turn {names[0]} back into the base's {name}.")
+            found = unconverted(names)[name] if converted else weights[self._weight_of[names[0]]]
             sizes[found.dtype] += found.numel()
-            # transformers transposes some experts only if their shape is not the network's, so never on the way out.
-            return found if found.shape == shapes.get(name, found.shape) else found.mT
+            return found
 
         folder.mkdir(parents=True, exist_ok=True)
         new = {name for name, (names, _) in sources.items() if trained.intersection(names)}
@@ -80,6 +73,51 @@ class HfExport:
         for name in PROCESSOR_FILES if self._network.config.sub_configs else ():
             with suppress(OSError):  # A run on text has not downloaded these yet.
                 shutil.copyfile(cached_file(self._network.name_or_path, name), folder / name)
+
+    def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """A tied weight comes once."""
+        renamed = {names[0]: stored for stored, (names, converted) in self._sources.items() if names and not converted}
+        groups = {name: names for names in self._made_from for name in names}
+        held: dict[str, Tensor] = {}
+        for name, weight in weights:
+            if name not in groups:
+                yield renamed.get(name, name), weight
+                continue
+            held[name] = weight
+            if held.keys() >= set(groups[name]):
+                yield from self._unconverted(groups[name], {each: held.pop(each) for each in groups[name]}).items()
+
+    @cached_property
+    def _shards(self) -> Shards:
+        return Shards.of(Path(cached_file(self._network.name_or_path, CONFIG, local_files_only=True)).parent)
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._shards.tensors()
+
+    @cached_property
+    def _sources(self) -> dict[str, tuple[tuple[str, ...], bool]]:
+        self._find_conversions(self._shapes)
+        return {name: self._loaded_into(name) for name in sorted(self._shapes, key=dot_natural_key)}
+
+    @cached_property
+    def _made_from(self) -> dict[tuple[str, ...], list[str]]:
+        """For the network's weights that loading converted, the base's tensors."""
+        stored = defaultdict(list)
+        for name, (names, converted) in self._sources.items():
+            if converted:
+                stored[names].append(name)
+        return stored
+
+    def _unconverted(self, names: tuple[str, ...], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        reverted = revert_weight_conversion(self._network, {name: weights[self._weight_of[name]] for name in names})
+        found, tensors = {self._unprefixed(name): tensor for name, tensor in reverted.items()}, {}
+        for name in self._made_from[names]:
+            if (tensor := found.get(self._unprefixed(name))) is None:
+                raise RunError(f"transformers cannot turn {names[0]} back into the base's {name}.")
+            # transformers transposes some experts only if their shape is not the network's, so never on the way out.
+            tensors[name] = tensor if tensor.shape == self._shapes[name] else tensor.mT
+        return tensors
 
     def _find_conversions(self, stored: Collection[str]) -> None:
         """An outline was never loaded, so transformers has not noted which conversions its checkpoint needs."""

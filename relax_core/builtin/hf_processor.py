@@ -17,7 +17,7 @@ from relax_core.data import media_files
 from relax_core.data.conversation import MEDIA_KINDS
 from relax_core.errors import describe
 from relax_core.interfaces.bridge import MediaSettings
-from relax_core.media import Media
+from relax_core.media import Media, Picture
 from relax_core.samples import Ids, Sample
 
 Part = dict[str, Any]
@@ -89,7 +89,15 @@ class HfProcessor:
         for array in features.values():
             digest.update(array.data)
         slots = np.flatnonzero(ids == self._tokens[part["type"]])
-        return Media(ids, slots, features, digest.digest(), self._positions(ids, tensors))
+        picture = Picture(part["image"], self._seen_size(inputs, tensors), placeholder) if "images" in inputs else None
+        return Media(ids, slots, features, digest.digest(), self._positions(ids, tensors), picture)
+
+    def _seen_size(self, inputs: dict[str, Any], tensors: dict[str, torch.Tensor]) -> media_files.Size:
+        """A processor that has other pixel limits makes the same of an image of this size."""
+        if "image_grid_thw" not in tensors:
+            return inputs["images"][0].size
+        _, height, width = (tensors["image_grid_thw"][0] * self._processor.image_processor.patch_size).tolist()
+        return width, height
 
     def _read(self, part: Part) -> dict[str, Any]:
         """The processor's arguments."""

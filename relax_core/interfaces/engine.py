@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class Request:
     top_p: float = 1.0
     stop_ids: frozenset[int] = frozenset()
     media: Attached = ()  # already expanded in the prompt, which ends with text
+    conversation: Hashable = None  # requests that share one go to the same replica, for its prefix cache
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Query:
-    """Asks for the log-probs of `ids[start:]`, and of each of `candidates` as the token after `ids`. `start` is above 0."""
+    """Asks for the log-probs of `ids[start:]`, where `start` is above 0, and of each candidate for the next token."""
 
     ids: NDArray[np.int32]
     start: int
@@ -118,8 +119,8 @@ class EngineFactory(ABC):
     # Whether its engines honour `Request.media`.
     reads_media: ClassVar[bool] = False
 
-    # The weight-sync strategy of a config that names none.
-    default_sync: ClassVar[str] = "colocated"
+    # The weight-sync strategy of a config that names none. `prepare` may choose another.
+    default_sync = "colocated"
 
     def prepare(self, job: Job) -> None:  # noqa: B027
         """Before any weights load: raise UserError for what its engines cannot do in this job."""

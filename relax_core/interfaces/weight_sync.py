@@ -12,11 +12,17 @@ from relax_core.interfaces.engine import Engine, EngineFactory
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from relax_core.interfaces.backend import Backend
+
 
 @dataclass
 class WeightSync(ABC):
     def check(self, engines: EngineFactory) -> None:  # noqa: B027
         """Before any weights load: raise UserError if it cannot reach these engines."""
+
+    def source(self, backend: Backend) -> Iterable[tuple[str, Tensor]]:
+        """What `push` gets."""
+        return backend.weights()
 
     @abstractmethod
     def push(self, weights: Iterable[tuple[str, Tensor]], engine: Engine, version: int) -> None:

@@ -6,8 +6,8 @@ It knows nothing of tokens or training. Everything here runs on one event loop.
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
@@ -20,12 +20,12 @@ from relax_core.serving.sources import Source
 log = logging.getLogger(__name__)
 
 PROBE_EVERY_SECONDS = 2
-DRAIN_POLL_SECONDS = 0.2
+DRAIN_SECONDS, DRAIN_POLL_SECONDS = 30, 0.2
 # Starts in a row that serve nothing, after which a source no longer keeps the run waiting.
 HOPELESS_STARTS = 3
 LONGEST_BACKOFF_SECONDS = 300
 
-State = Literal["CREATING", "HEALTH_CHECKING", "WEIGHT_SYNCING", "ACTIVE", "DRAINING", "FAILED"]
+State = Literal["PENDING", "CREATING", "HEALTH_CHECKING", "WEIGHT_SYNCING", "ACTIVE", "DRAINING", "FAILED"]
 
 
 class Crew:
@@ -62,7 +62,7 @@ class Steward(ABC):
 
     @abstractmethod
     async def probe(self, server: Server) -> None:
-        """See that it is fit, and note its `queued` and `running` if it tells them."""
+        """See that it is fit, and note its `queued`, `running` and `leaving` if it tells them."""
 
     async def admit(self, server: Server) -> None:  # noqa: B027
         """Before its first request: note its `role` and `settings`, or raise UserError if it cannot serve this pool."""
@@ -80,7 +80,7 @@ class Member:
 
     id: int
     source: Source
-    state: State = "CREATING"
+    state: State = "PENDING"
     server: Server | None = None
     # Holds None once its first server has joined, or why that did not.
     joined: asyncio.Future[Exception | None] = field(default_factory=asyncio.Future)
@@ -95,7 +95,7 @@ class Pool(Router):
         self.key, self._steward, self._load_seconds = key, steward, load_seconds
         self.members: list[Member] = []
         self._ids = count()
-        self._exclusive = self._frozen = False
+        self._claimed = self._frozen = False
 
     async def start(self, sources: Iterable[Source]) -> None:
         """Start all servers at once. If one cannot, that is taken for a mistake in the config."""
@@ -109,37 +109,32 @@ class Pool(Router):
         """It leaves again if its first server does not join."""
         self.members.append(member := Member(next(self._ids), source))
         member.keeper = asyncio.create_task(self._keep(member))
+        member.keeper.add_done_callback(lambda _: self._forget(member))
         return member
 
     async def remove(self, member: Member, drain_seconds: float) -> None:
         """Requests that are still open after `drain_seconds` go on elsewhere."""
-        await self.until(lambda: not self._exclusive)
+        await self.until(lambda: not self._claimed)
         if (server := member.server) and member.state == "ACTIVE":
             member.state = "DRAINING"
-            self.retire(server)
-            with suppress(ServerError):
-                await self._until_idle(server, drain_seconds)
-                await server.within(self._load_seconds, self._steward.interrupt(server))
-                await self._until_idle(server, PROBE_EVERY_SECONDS)
+            await self._drain(server, drain_seconds)
         member.keeper.cancel()
         await asyncio.wait([member.keeper])
 
-    @asynccontextmanager
-    async def whole(self) -> AsyncIterator[Crew]:
-        """All servers. Within the block none joins or is removed."""
-        await self.until(lambda: not self._exclusive)
-        self._exclusive = True
-        try:
-            await self.until(lambda: all(member.state != "WEIGHT_SYNCING" for member in self.members))
-            yield Crew(self, self.servers, self._load_seconds)
-        finally:
-            self._exclusive = False
-            self.notify()
+    async def claim(self) -> Crew:
+        """All servers. Until `unclaim`, none joins or is removed."""
+        self._claimed = True
+        await self.until(lambda: all(member.state != "WEIGHT_SYNCING" for member in self.members))
+        return Crew(self, self.servers, self._load_seconds)
+
+    def unclaim(self) -> None:
+        self._claimed = False
+        self.notify()
 
     async def freeze(self) -> None:
         """Until `thaw`, no server starts: its memory is somebody else's."""
         self._frozen = True
-        await self.until(lambda: all(member.state in ("ACTIVE", "FAILED") for member in self.members))
+        await self.until(lambda: all(member.state in ("PENDING", "ACTIVE", "FAILED") for member in self.members))
 
     def thaw(self) -> None:
         self._frozen = False
@@ -170,18 +165,19 @@ class Pool(Router):
                 member.joined.set_result(error)
             elif member.state != "DRAINING":
                 self.end(error)
-        finally:
-            if not member.joined.done():
-                member.joined.set_result(ServerError("It was removed as it started."))
-            self.members.remove(member)
-            self.notify()
+
+    def _forget(self, member: Member) -> None:
+        if not member.joined.done():
+            member.joined.set_result(ServerError("It was removed as it started."))
+        self.members.remove(member)
+        self.notify()
 
     async def _serve(self, member: Member, server: Server) -> None:
         watcher = asyncio.create_task(self._watch(server))
         try:
             self._enter(member, "HEALTH_CHECKING")
             await self._steward.admit(server)
-            await self.until(lambda: not self._exclusive)
+            await self.until(lambda: not self._claimed)
             self._enter(member, "WEIGHT_SYNCING")
             await self._steward.equip(Crew(self, [server], self._load_seconds))
             if not server.lost.done():
@@ -215,6 +211,16 @@ class Pool(Router):
             await asyncio.sleep(PROBE_EVERY_SECONDS)
             await self.check(server)
             server.was_busy |= server.running > 0
+            if server.leaving:
+                await self._drain(server, DRAIN_SECONDS)
+                self.drop(server, ServerError(f"{server.url} was told to stop."))
+
+    async def _drain(self, server: Server, seconds: float) -> None:
+        self.retire(server)
+        with suppress(ServerError):
+            await self._until_idle(server, seconds)
+            await server.within(self._load_seconds, self._steward.interrupt(server))
+            await self._until_idle(server, PROBE_EVERY_SECONDS)
 
     async def _until_idle(self, server: Server, seconds: float) -> None:
         with suppress(TimeoutError):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from relax_core.errors import RunError
+from relax_core.rank_processes import RANK_VARIABLES
 
 LOOPBACK = "127.0.0.1"
 LOG_TAIL_BYTES = 2000
@@ -40,9 +41,10 @@ class Process:
         self._log = Path(self._folder.name, "log").open("a+b")  # noqa: SIM115
         command, environment = program.invocation(host, port, Path(self._folder.name))
         visible = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        inherited = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid()), *command],
-            env={**os.environ, **visible, **environment},
+            env={**inherited, **visible, **environment},
             stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, start_new_session=True,
         )  # fmt: skip
 

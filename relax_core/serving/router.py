@@ -21,12 +21,12 @@ Affinity = dict[str, Server]
 
 
 class Router:
-    def __init__(self, probe: Step) -> None:
-        """`probe` raises ServerError for a server that is no longer fit."""
+    def __init__(self, probe: Step, rank: int = 0) -> None:
+        """`probe` raises ServerError for a server that is no longer fit. Each `rank` breaks ties in its own way."""
         self.servers: list[Server] = []  # those that take new requests
         self.roles: list[str] = []
         self.error: BaseException | None = None
-        self._probe, self._holds = probe, 0
+        self._probe, self._rank, self._holds = probe, rank, 0
         self._sockets = asyncio.Semaphore(_spare_sockets())
         self._changed, self._open = asyncio.Event(), asyncio.Event()
 
@@ -107,7 +107,8 @@ class Router:
     def _choose(self, role: str, affinity: Affinity) -> Server:
         if (server := affinity.get(role)) is None or server not in self.servers:
             candidates = self.servers if len(self.roles) == 1 else [s for s in self.servers if s.role == role]
-            server = affinity[role] = min(candidates, key=attrgetter("load"))
+            first = self._rank % len(candidates)
+            server = affinity[role] = min(candidates[first:] + candidates[:first], key=attrgetter("load"))
         return server
 
 

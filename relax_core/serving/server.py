@@ -18,6 +18,10 @@ FAREWELL_SECONDS = 5
 class ServerError(Exception):
     """The server failed. Another may do better."""
 
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status  # of its HTTP answer, if there was one
+
 
 class Refusal(ServerError):
     """The server is alive, and rejects what it was asked."""
@@ -38,6 +42,7 @@ class Server:
         self.was_busy = False
         self.served = 0
         self.loading_weights = False
+        self.leaving = False  # somebody else has told it to finish its requests and stop
         self.lost: asyncio.Future[ServerError] = asyncio.Future()
         # Calls that leave a server which outlives the run fit for the next one.
         self.farewells: list[tuple[str, dict[str, Any]]] = []
@@ -57,13 +62,26 @@ class Server:
             raise ServerError(f"{self.url} did not answer within {seconds:g} seconds.") from None
 
     async def get(self, route: str, seconds: float) -> Any:
-        return self._parsed(await self.within(seconds, self._ask("GET", route, None)))
+        return self._parsed(await self.within(seconds, self.ask("GET", route)))
 
     async def post(self, route: str, **body: Any) -> Any:
         return await self.post_bytes(route, json.dumps(body).encode())
 
     async def post_bytes(self, route: str, body: bytes) -> Any:
-        return self._parsed(await self._ask("POST", route, body))
+        return self._parsed(await self.ask("POST", route, body))
+
+    async def ask(self, method: str, route: str, body: bytes | None = None) -> bytes:
+        if not self.lost.done():
+            exchange = asyncio.create_task(self._exchange(method, route, body))
+            self._exchanges.add(exchange)
+            try:
+                return await exchange
+            except asyncio.CancelledError:
+                if (caller := asyncio.current_task()) and caller.cancelling():
+                    raise
+            finally:
+                self._exchanges.discard(exchange)
+        raise ServerError(str(self.lost.result()))
 
     def without_key(self, text: str) -> str:
         return text.replace(self.key, "***") if self.key else text
@@ -90,19 +108,6 @@ class Server:
         except ValueError:
             raise ServerError(f"{self.url} does not answer in JSON, so it is not a model server.") from None
 
-    async def _ask(self, method: str, route: str, body: bytes | None) -> bytes:
-        if not self.lost.done():
-            exchange = asyncio.create_task(self._exchange(method, route, body))
-            self._exchanges.add(exchange)
-            try:
-                return await exchange
-            except asyncio.CancelledError:
-                if (caller := asyncio.current_task()) and caller.cancelling():
-                    raise
-            finally:
-                self._exchanges.discard(exchange)
-        raise ServerError(str(self.lost.result()))
-
     async def _exchange(self, method: str, route: str, body: bytes | None) -> bytes:
         try:
             async with self._session.request(method, self.url + route, data=body, allow_redirects=False) as response:
@@ -114,4 +119,4 @@ class Server:
             raise kind(f"{self.url} gave no answer to {route}. {describe(error)}") from None
         text = self.without_key(answer.decode(errors="replace"))[:500]
         failure = Refusal if 400 <= response.status < 500 else ServerError
-        raise failure(f"{self.url} answered {route} with {response.status}: {text}")
+        raise failure(f"{self.url} answered {route} with {response.status}: {text}", response.status)

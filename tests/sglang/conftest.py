@@ -38,6 +38,6 @@ def launched(sglang_command, qwen3):
 
 @pytest.fixture
 def url(launched, monkeypatch):
-    server = launched.pool.servers[0]
+    server = launched.fleet.pool.servers[0]
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", server.key)
     return server.url

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from relax_core import RunError, UserError
-from relax_core.builtin.sglang.checkpoints import Checkpoint
+from relax_core.builtin.sglang.delivery import Checkpoint
 from relax_core.cli import main
 from relax_core.interfaces.engine import Request
 from relax_core.testing import contracts
@@ -62,7 +62,7 @@ class TestEngine(OnQwen3, contracts.EngineContract):
 
     @pytest.fixture(autouse=True)
     def attach(self, url, launched):
-        self.options, self.server = {"urls": [url]}, launched.pool.servers[0]
+        self.options, self.server = {"urls": [url]}, launched.fleet.pool.servers[0]
 
     def test_logprobs_are_those_of_the_nucleus(self):
         with self.running_engine() as engine, pytest.raises(ValueError, match="top-p"):
@@ -182,7 +182,7 @@ class TestBroadcast(SyncContract):
 
 @pytest.fixture
 def on_both_servers(launched, url, qwen3):
-    urls = ",".join(server.url for server in launched.pool.servers)
+    urls = ",".join(server.url for server in launched.fleet.pool.servers)
     return [f"model.path={qwen3}", "engine.name=sglang", f"engine.urls=[{urls}]"]
 
 
@@ -193,7 +193,7 @@ def test_the_trainer_agrees_with_the_servers_after_updates(train, launched, on_b
     run = train(*on_both_servers, *settings)
     assert min(run.series("grad_norm")) > 0
     assert max(run.series("logprob_gap")) < 1e-4
-    key = launched.pool.servers[0].key.encode()
+    key = launched.fleet.pool.servers[0].key.encode()
     assert not [path for path in run.folder.rglob("*") if path.is_file() and key in path.read_bytes()]
 
 
@@ -214,7 +214,7 @@ class TestPool(OnQwen3, ModelContract):
 
     @pytest.fixture(autouse=True)
     def give_new_weights(self, launched, _use_temporary_folder):
-        self.engine, self.pool = launched, launched.pool
+        self.engine, self.pool = launched, launched.fleet.pool
         eventually(lambda: len(self.pool.servers) == 2)
         self.current = self.push(1)
 
@@ -264,7 +264,7 @@ class TestPool(OnQwen3, ModelContract):
 
 def test_a_hung_server_ends_the_run_if_it_is_the_only_one(launched, url, qwen3):
     job = tiny_job(qwen3)
-    workers = processes_of(launched.pool.servers[0])
+    workers = processes_of(launched.fleet.pool.servers[0])
     (scheduler,) = (process for process in workers if "scheduler" in " ".join(process.cmdline()))
     with closing(job.build("engine", "sglang", {"urls": [url], "timeout": 1}, key="engine").start(job, 64)) as engine:
         scheduler.suspend()

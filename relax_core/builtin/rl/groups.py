@@ -155,10 +155,12 @@ class GroupSampler:
         completions = [future.result() for future in members]
         replies = [self._reply(prompt, completion, step) for completion in completions]
         verdicts = self._scoring.submit(replies)
+        teach = self._scoring.teachers.submit(prompt.row, start.ids, completions)
 
         def group() -> Group:
             pairs = enumerate(zip(completions, verdicts(), strict=True))
             trajectories = [Trajectory.of(visit, member, start, *pair) for member, pair in pairs]
+            teach(trajectories)
             share_history(trajectories)
             return Group(visit, prompt, trajectories, [reply.text for reply in replies])
 

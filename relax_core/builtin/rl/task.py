@@ -5,12 +5,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from relax_core import UserError
+from relax_core.builtin.handover import Handover
 from relax_core.builtin.rl.advantages import assign_advantages
 from relax_core.builtin.rl.evaluation import evaluate
 from relax_core.builtin.rl.groups import Group, GroupSampler
@@ -19,6 +21,7 @@ from relax_core.builtin.rl.reward_parts import RewardParts
 from relax_core.builtin.rl.rollouts import Rollouts
 from relax_core.builtin.rl.scoring import Scoring
 from relax_core.builtin.rl.statistics import summarise
+from relax_core.builtin.rl.teachers import Teachers
 from relax_core.data.order import RowOrder
 from relax_core.data.prompts import PromptEncoder, PromptRows
 from relax_core.interfaces.backend import Backend
@@ -28,7 +31,6 @@ from relax_core.interfaces.filter import GroupFilter
 from relax_core.interfaces.loss import PolicyLoss
 from relax_core.interfaces.state import MODEL_PART, SavedState, State
 from relax_core.interfaces.task import Preview, Report, Task, Trainer
-from relax_core.interfaces.weight_sync import WeightSync
 from relax_core.job import Job
 from relax_core.modeling.heads import LogProbHead, ValueHead
 from relax_core.samples import Sample
@@ -58,7 +60,9 @@ class RlTask(Task):
         rewards, encoder = RewardParts(job, chosen), PromptEncoder(job.config, job.model)
         prompts = encoder.encode(chosen)
         _note_media(job, encoder, factory)
-        with closing(Scoring(rewards)) as scoring:
+        teachers = Teachers(job, prompts)
+        job.launcher.plan(job)
+        with closing(Scoring(rewards, teachers)) as scoring:
             engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
             with closing(GroupSampler(job, engine, scoring)) as sampler:
                 report = evaluate(job, sampler, prompts, version=0)
@@ -79,11 +83,8 @@ class RlTrainer(Trainer):
         self._filter: GroupFilter | None = job.component("filter")
         job.replays_routing = job.config.model.replay_routing and job.model.experts is not None
         self._backends = job.backend
-        self._engines: EngineFactory = job.component("engine", "embedded")
-        self._engines.prepare(job)
-        self._sync: WeightSync = job.component("weight_sync", self._engines.default_sync)
-        self._sync.check(self._engines)
-        self._check_sizes()
+        self._handover = Handover(job)
+        self._engines = self._handover.engines
 
         rows = PromptRows.read(job.config)
         self._encoder = PromptEncoder(job.config, job.model)
@@ -95,6 +96,8 @@ class RlTrainer(Trainer):
         steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
         job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
         self._rewards = RewardParts(job, rows.all())
+        self._teachers = Teachers(job, [*chain(*self._prompts.values()), *self._held_out])
+        self._check_sizes()
         if self._filter:
             self._filter.check(self._rewards.weights.keys())
         self._stop_ids = job.stop_ids
@@ -108,7 +111,8 @@ class RlTrainer(Trainer):
     def summary(self) -> list[str]:
         training = sum(map(len, self._prompts.values()))
         lines = [f"{training} prompts to train on and {len(self._held_out)} held out; reward: "]
-        lines[0] += ", ".join(self._rewards.rewards)
+        lines[0] += ", ".join(self._rewards.rewards) or "none"
+        lines += self._teachers.summary()
         if overlong := self._encoder.overlong:
             limit = self._encoder.limit
             lines.append(f"{len(overlong)} prompts over {limit} tokens are left out; the first is {overlong[0].place}")
@@ -119,29 +123,32 @@ class RlTrainer(Trainer):
     @contextmanager
     def started(self) -> Iterator[None]:
         job, rollout, loss = self._job, self._config.rollout, self._loss
-        with closing(Scoring(self._rewards)) as scoring, ExitStack() as stack:
+        with closing(Scoring(self._rewards, self._teachers)) as scoring, ExitStack() as stack:
+            self._handover.offload()
             head = LogProbHead(
                 job.model.vocab_size, rollout.temperature, rollout.top_p, entropy=bool(loss.entropy_coef)
             )
             self._policy = self._backends.start(job, head, reference=bool(loss.kl_coef))
             self._critic = self._backends.start(job, ValueHead()) if self._estimator.needs_critic else None
-            self._engine = self._engines.start(job, self._encoder.longest + rollout.max_tokens)
-            self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring)))
+            with self._handover.sampling(self._parts().values()):
+                self._engine = self._engines.start(job, self._encoder.longest + rollout.max_tokens)
+                self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring)))
+                with self._engine.paused():
+                    self._handover.push(self._policy, self._engine, self._version)
             self._rollouts = Rollouts(job, self._sampler, self._order)
-            with self._engine.paused():
-                self._sync.push(self._policy.weights(), self._engine, self._version)
             yield
 
     def step(self, step: int) -> Report:
         started = self._sampled_at = time.perf_counter()
         sampled: list[Group] = []
         arriving = self._rollouts.for_step(step)
-        if self._streams:
+        if self._streams and not self._handover.takes_turns:
             minibatches: list[Minibatch] = [self._as_they_arrive(arriving, sampled)]
         else:
-            sampled = kept = list(arriving)
-            if self._filter:
-                kept, sampled = self._rollouts.refilled(sampled, self._filter, step)
+            with self._handover.sampling(self._parts().values()):
+                sampled = kept = list(arriving)
+                if self._filter:
+                    kept, sampled = self._rollouts.refilled(sampled, self._filter, step)
             self._sampled_at = time.perf_counter()
             minibatches = self._all_at_once(kept)
 
@@ -157,7 +164,7 @@ class RlTrainer(Trainer):
                 self._policy.apply_gradient(lr)
                 if len(updates) == len(minibatches):
                     self._version = step
-                    self._sync.push(self._policy.weights(), self._engine, self._version)
+                    self._handover.push(self._policy, self._engine, self._version)
 
         names = dict.fromkeys(name for update in updates for name in update)
         report.metrics |= {name: fmean(update[name] for update in updates if name in update) for name in names} | {
@@ -171,7 +178,10 @@ class RlTrainer(Trainer):
         return report
 
     def evaluate(self) -> Report:
-        return evaluate(self._job, self._sampler, self._held_out, self._version) if self._held_out else Report()
+        if not self._held_out:
+            return Report()
+        with self._handover.sampling(self._parts().values()):
+            return evaluate(self._job, self._sampler, self._held_out, self._version)
 
     def state(self) -> State:
         tensors = {part: backend.state() for part, backend in self._parts().items()}
@@ -182,7 +192,7 @@ class RlTrainer(Trainer):
         with self._engine.paused():
             for part, backend in self._parts().items():
                 backend.restore(partial(saved.read, part))
-            self._sync.push(self._policy.weights(), self._engine, self._version)
+            self._handover.push(self._policy, self._engine, self._version)
         self._rollouts.restore(saved.values["rollouts"])
 
     def export(self, folder: Path) -> None:
@@ -223,7 +233,7 @@ class RlTrainer(Trainer):
 
     def _check_sizes(self) -> None:
         rollout, optim = self._config.rollout, self._config.optim
-        if rollout.group_size < self._estimator.min_group_size:
+        if self._rewards.rewards and rollout.group_size < self._estimator.min_group_size:
             raise UserError(
                 f"rollout.group_size must be at least {self._estimator.min_group_size} for the estimator "
                 f"{self._config.estimator['name']}, which compares the replies to a prompt."

@@ -8,181 +8,208 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers.utils import cached_file
 
 from relax_core import UserError, option
-from relax_core.builtin.sglang.delivery import Delivery
+from relax_core.builtin.sglang.delivery import Delivery, Parcel, Weights, in_session, ranks_of
 from relax_core.builtin.sglang.engine import SglangEngine
 from relax_core.builtin.sglang.factory import Sglang
-from relax_core.builtin.sglang.server import Server, ServerError
-from relax_core.builtin.sglang.sources import LOOPBACK
+from relax_core.builtin.sglang.layout import Snapshot
+from relax_core.builtin.sglang.sync import ServerSync
 from relax_core.errors import describe
-from relax_core.export.shards import Shards
-from relax_core.interfaces.engine import Engine, EngineFactory
-from relax_core.interfaces.weight_sync import WeightSync
+from relax_core.serving.pool import Crew
+from relax_core.serving.router import Step
+from relax_core.serving.server import Server, ServerError
+from relax_core.serving.sources import is_loopback
 
-# For a server to join a group, or to take one bucket.
+# For servers to join a group, or to take one bucket.
 PATIENCE = timedelta(minutes=5)
+UNREACHABLE = (
+    "weight_sync.name=broadcast reaches only servers on loopback or in the launcher's cluster, since torch's groups "
+    "take no key. Use weight_sync.name=delta or files."
+)
 
 
 @dataclass
-class Broadcast(WeightSync):
-    bucket_mb: float = option(256.0, "Weights travel in buckets of this size, which each GPU needs room for.", above=0)
+class Broadcast(ServerSync):
+    bucket_mb: float = option(256.0, "Weights travel in buckets of this size. A GPU needs room for three.", above=0)
 
-    def __post_init__(self) -> None:
-        self._channels: WeakKeyDictionary[Server, Channel] = WeakKeyDictionary()
-
-    def check(self, engines: EngineFactory) -> None:
-        if not isinstance(engines, Sglang):
-            raise UserError("weight_sync.name=broadcast needs engine.name=sglang.")
-        if engines.is_remote:
+    def check_servers(self, engines: Sglang) -> None:
+        if engines.is_remote and not engines.job.launcher.spans_machines:
+            raise UserError(UNREACHABLE)
+        if engines.colocated and engines.job.on_gpu:
             raise UserError(
-                "weight_sync.name=broadcast reaches only servers on loopback, since torch's groups take no key. "
-                "Use weight_sync.name=files."
+                "NCCL cannot send to the GPU that it sends from. With engine.colocated, use weight_sync.name=shared."
             )
 
-    def push(self, weights: Iterable[tuple[str, Tensor]], engine: Engine, version: int) -> None:
-        assert isinstance(engine, SglangEngine), "check() comes first"
-        named = _as_stored(engine.checked(weights), engine.job.model_path)
-        buckets = list(_buckets(named, self.bucket_mb * 2**20))
-        engine.publish(Buckets(buckets, self._channels, engine.job.device), version)
-
-
-class Bucket(NamedTuple):
-    contents: dict[str, Any]  # names, dtypes and shapes
-    data: Tensor  # their bytes, in host memory
-
-    @classmethod
-    def of(cls, weights: dict[str, Tensor]) -> "Bucket":
-        dtypes = [str(weight.dtype).removeprefix("torch.") for weight in weights.values()]
-        contents = {"names": list(weights), "dtypes": dtypes, "shapes": [list(x.shape) for x in weights.values()]}
-        return cls(contents, torch.cat([weight.flatten().view(torch.uint8) for weight in weights.values()]).cpu())
+    def delivery(self, engine: SglangEngine) -> Delivery:
+        return Buckets(engine, self.bucket_mb * 2**20)
 
 
 class Buckets(Delivery):
-    def __init__(
-        self, buckets: list[Bucket], channels: "WeakKeyDictionary[Server, Channel]", device: torch.device
-    ) -> None:
-        self._buckets, self._channels, self._device = buckets, channels, device
+    """Each bucket goes once, to one group of all servers, while the trainer gathers the next."""
 
-    async def send(self, server: Server, label: str) -> None:
-        if server not in self._channels:
-            self._channels[server] = await Channel.to(server, self._device)
-        channel = self._channels[server]
-        await server.post("/begin_weight_update")
-        for bucket in self._buckets:
-            last = {"weight_version": label, "flush_cache": True} if bucket is self._buckets[-1] else {}
-            body = {**bucket.contents, "group_name": channel.name, "load_format": "flattened_bucket"}
-            await asyncio.gather(
-                server.post("/update_weights_from_distributed", **body | {"flush_cache": False} | last),
-                _in_thread(partial(channel.send, bucket.data)),
-            )
-        await server.post("/end_weight_update")
+    def __init__(self, engine: SglangEngine, limit: float) -> None:
+        self._job, self._layout, self._limit = engine.job, engine.layout, limit
+        self._snapshot: Snapshot | None = None
+        self._groups: dict[frozenset[Server], Group] = {}
 
-    def discard(self) -> None:
-        self._buckets = []
+    def pack(self, weights: Weights) -> Iterator[Parcel]:
+        snapshot = self._snapshot = self._snapshot or Snapshot.private(self._layout)
+
+        def parcels() -> Iterator[Parcel]:
+            for bucket in _buckets(self._layout.stored(weights), self._limit):
+                yield self._parcel(bucket)
+                for name, weight in bucket.items():
+                    snapshot.keep(name, weight)
+
+        yield from in_session(parcels())
+
+    def again(self) -> Iterator[Parcel]:
+        assert self._snapshot
+        return in_session(map(self._parcel, _buckets(self._snapshot.weights.items(), self._limit)))
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.abort()
+
+    def _parcel(self, bucket: dict[str, Tensor]) -> Parcel:
+        data = torch.cat([weight.flatten() for weight in bucket.values()]).view(torch.uint8)
+        if data.is_cuda:  # Another thread sends it, on another stream.
+            torch.cuda.current_stream(data.device).synchronize()
+        contents = {"names": list(bucket), "dtypes": [self._layout.dtype_name] * len(bucket)}
+        body = contents | {"shapes": [x.shape for x in bucket.values()], "load_format": "flattened_bucket"}
+
+        async def send(crew: Crew) -> None:
+            if group := await self._group_of(crew):
+                route, name = "/update_weights_from_distributed", group.name
+                await _together(
+                    crew,
+                    lambda server: server.post(route, **body, group_name=name, flush_cache=False),
+                    partial(group.send, data),
+                )
+
+        return send
+
+    async def _group_of(self, crew: Crew) -> "Group | None":
+        """A new one whenever the servers are not those of the last update."""
+        if (servers := frozenset(crew.servers)) and servers not in self._groups:
+            for members in [each for each in self._groups if each & servers or all(x.lost.done() for x in each)]:
+                (old := self._groups.pop(members)).abort()
+                await crew.each(old.leave)
+            if crew.servers:
+                group = Group(crew.servers, self._job.launcher.address(), self._job.device)
+                self._groups[frozenset(crew.servers)] = group
+                await _together(crew, group.invite, group.join)
+        return self._groups.get(frozenset(crew.servers))
 
 
-class Channel(NamedTuple):
-    """A group of the trainer and one server. In a group of all servers, one that died would hang the others."""
-
-    name: str
-    group: Any
-    device: torch.device
-
-    @classmethod
-    async def to(cls, server: Server, trainer_device: torch.device) -> "Channel":
-        device = trainer_device if server.settings["device"] == "cuda" else torch.device("cpu")
-        name, size = f"relax-{secrets.token_hex(6)}", 1 + server.settings["tp_size"]
-        if server.settings["dp_size"] * server.settings["pp_size"] > 1 or device.type != server.settings["device"]:
-            raise UserError(f"weight_sync.name=broadcast does not fit the devices of {server.url}. Use files.")
+class Group:
+    def __init__(self, servers: list[Server], address: str, device: torch.device) -> None:
+        self.name, self._address = f"relax-{secrets.token_hex(6)}", address
+        self._device = device if servers[0].settings["device"] == "cuda" else torch.device("cpu")
+        for server in servers:
+            if server.settings["device"] != self._device.type:
+                raise UserError(
+                    f"weight_sync.name=broadcast does not fit the devices of {server.url}. Use delta or files."
+                )
+            if is_loopback(f"//{address}") and not is_loopback(server.url):
+                raise UserError(UNREACHABLE)
+        *offsets, self._size = accumulate(map(ranks_of, servers), initial=1)
+        self._offsets = dict(zip(servers, offsets, strict=True))
+        self._farewell = ("/destroy_weights_update_group", {"group_name": self.name})
         # Left to itself, the store would listen on every interface.
-        listener = socket.create_server((LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        store: dist.Store = dist.TCPStore(
-            LOOPBACK, port, size, True, PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        listener = socket.create_server((address, 0))
+        self._port = listener.getsockname()[1]
+        self._store: dist.Store = dist.TCPStore(
+            address, self._port, self._size, True, PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        # The prefixes that torch adds on the server's side.
-        for prefix in (name, f"{name}/", f"{device.type}/"):
-            store = dist.PrefixStore(prefix, store)
-        backend, join = BACKENDS[device.type]
-        server.farewells.append(("/destroy_weights_update_group", {"group_name": name}))
-        body = {"master_address": LOOPBACK, "master_port": port, "rank_offset": 1, "world_size": size}
-        _, group = await asyncio.gather(
-            server.post("/init_weights_update_group", **body, group_name=name, backend=backend),
-            _in_thread(partial(join, store, size)),
-        )
-        return cls(name, group, device)
+        # The prefixes that torch adds on the servers' side.
+        for prefix in (self.name, f"{self.name}/", f"{self._device.type}/"):
+            self._store = dist.PrefixStore(prefix, self._store)
+        self._backend, self._make = BACKENDS[self._device.type]
+        self._group: Any = None
+
+    async def invite(self, server: Server) -> None:
+        server.farewells.append(self._farewell)
+        await server.post(
+            "/init_weights_update_group", master_address=self._address, master_port=self._port, backend=self._backend,
+            rank_offset=self._offsets[server], world_size=self._size, group_name=self.name,
+        )  # fmt: skip
+
+    async def leave(self, server: Server) -> None:
+        if self._farewell in server.farewells:
+            server.farewells.remove(self._farewell)
+            await server.post(self._farewell[0], **self._farewell[1])
+
+    def join(self) -> None:
+        self._group = self._make(self._store, self._size, self._address)
 
     def send(self, data: Tensor) -> None:
-        self.group.broadcast([data.to(self.device)], dist.BroadcastOptions()).wait()
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        on_gpu = self._device.type == "cuda"
+        with torch.cuda.stream(stream := torch.cuda.Stream(self._device) if on_gpu else None):
+            self._group.broadcast([data.to(self._device)], dist.BroadcastOptions()).wait()
+        if stream:
+            stream.synchronize()
+
+    def abort(self) -> None:
+        if self._group:
+            self._group.abort()
 
 
-def _join_gloo(store: dist.Store, size: int) -> Any:
+def _gloo(store: dist.Store, size: int, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], PATIENCE
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], PATIENCE
     return gloo(store, 0, size, options)
 
 
-def _join_nccl(store: dist.Store, size: int) -> Any:
+def _nccl(store: dist.Store, size: int, address: str) -> Any:
     nccl: Any = dist.ProcessGroupNCCL
     return nccl(store, 0, size, PATIENCE)
 
 
-BACKENDS = {"cpu": ("gloo", _join_gloo), "cuda": ("nccl", _join_nccl)}
+BACKENDS = {"cpu": ("gloo", _gloo), "cuda": ("nccl", _nccl)}
 
 
-async def _in_thread(call: Callable[[], Any]) -> Any:
+async def _together(crew: Crew, theirs: Step, ours: Callable[[], None]) -> None:
+    """A collective call. If one server fails, the others would wait for it for good, so they all leave the pool."""
+    lost = [server.lost for server in crew.servers]
+    both = asyncio.gather(crew.each(theirs), _in_thread(ours))
+    await asyncio.wait([both, *lost], return_when=asyncio.FIRST_COMPLETED)
+    if failure := next((each.result() for each in lost if each.done()), None) or both.exception():
+        crew.dismiss(ServerError(f"A broadcast failed. {describe(failure)}"))
+        both.add_done_callback(asyncio.Future.exception)
+
+
+def _in_thread(call: Callable[[], None]) -> "asyncio.Future[None]":
     """A daemon thread, since a call to a server that is lost blocks until its timeout."""
-    future = Future[Any]()
+    future = Future[None]()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
             future.set_result(call())
         except Exception as error:
-            future.set_exception(ServerError(f"The broadcast failed. {describe(error)}"))
+            future.set_exception(error)
 
     threading.Thread(target=run, name="broadcast", daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return asyncio.wrap_future(future)
 
 
-def _buckets(weights: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[Bucket]:
+def _buckets(weights: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:
     held: dict[str, Tensor] = {}
     size = 0
     for name, weight in weights:
-        # With one dtype in a bucket, every tensor in it is aligned.
-        if held and (size + weight.nbytes > limit or weight.dtype != next(iter(held.values())).dtype):
-            yield Bucket.of(held)
+        if held and size + weight.nbytes > limit:
+            yield held
             held, size = {}, 0
-        held[name] = weight.detach()
+        held[name] = weight
         size += weight.nbytes
-    yield Bucket.of(held)
-
-
-def _as_stored(weights: Iterable[tuple[str, Tensor]], path: str) -> Iterator[tuple[str, Tensor]]:
-    """SGLang is known to load the checkpoint's names, and would skip any other without a word."""
-    stored = _stored_shapes(path)
-    for name, weight in weights:
-        if stored.get(name) != tuple(weight.shape):
-            raise UserError(
-                f"weight_sync.name=broadcast cannot send {name}, which the checkpoint holds under another name or "
-                "shape. Use weight_sync.name=files."
-            )
-        yield name, weight
-
-
-@cache
-def _stored_shapes(path: str) -> dict[str, tuple[int, ...]]:
-    return Shards.of(Path(cached_file(path, "config.json", local_files_only=True)).parent).tensors()
+    yield held

@@ -1,169 +1,167 @@
-"""The pool behind the engine interface: one thread's event loop serves every request."""
+"""The pool behind the engine's and the scorer's interface."""
 
-import asyncio
-import secrets
-import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from functools import cached_property, partial
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import TypeVar
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from relax_core.builtin.sglang.checkpoints import Checkpoint, TemporaryCheckpoint
-from relax_core.builtin.sglang.delivery import Delivery
-from relax_core.builtin.sglang.pool import Affinity, Pool
-from relax_core.builtin.sglang.replies import Reply, UnknownWeights, common_sampling
-from relax_core.builtin.sglang.server import Server
-from relax_core.builtin.sglang.sources import Source
-from relax_core.errors import UserError
-from relax_core.interfaces.bridge import LanguageModel, read_model_config
-from relax_core.interfaces.engine import Completion, Engine, Request
+from relax_core.builtin.sglang.calls import Calls
+from relax_core.builtin.sglang.delivery import Delivery, Parcel, Weights
+from relax_core.builtin.sglang.folders import Folders
+from relax_core.builtin.sglang.layout import Layout
+from relax_core.builtin.sglang.replies import cuts_nucleus
+from relax_core.builtin.sglang.steward import SglangSteward
+from relax_core.errors import RunError
+from relax_core.interfaces.engine import Completion, Engine, Query, Request, Scorer, Scores
 from relax_core.job import Job
+from relax_core.media import keyed
+from relax_core.serving.fleet import Fleet
+from relax_core.serving.pool import Crew, Pool
+from relax_core.serving.router import Affinity, Step
+from relax_core.serving.server import Refusal
+
+T = TypeVar("T")
+
+CALL_SIZE = 32  # requests in one HTTP call, which is answered when all have finished
+KEPT_CONVERSATIONS = 2**16
+
+MakeDelivery = Callable[["SglangEngine"], Delivery]
 
 
-class SglangEngine(Engine):
-    def __init__(
-        self, job: Job, max_length: int, path: str, sources: Callable[[str], Sequence[Source]], timeout: float
-    ) -> None:
-        """`path` is the checkpoint as servers find it. `sources` gets the label for servers that start from it."""
-        self.job, self._max_length, self._timeout = job, max_length, timeout
-        self._config = read_model_config(job.model_path)
-        head_rows = (self._config.get("text_config") or self._config).get("vocab_size", 0)
-        self._common = common_sampling(job.model.vocab_size, head_rows)
-        self._versions: dict[str, int] = {}
-        self._delivery: Delivery = Checkpoint(path)
-        self._sampling: set[asyncio.Task[None]] = set()
-        label = self._new_label(0)
-        load = partial(self._load_unless_served, self._delivery, label)
-        self.pool = Pool(sources(label), self._vet, load, timeout, job.config.run.timeout)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="sglang", daemon=True)
-        self._thread.start()
-        try:
-            self._wait(self.pool.start())
-        except BaseException:
-            self.close()
-            raise
+class SglangEngine(Engine, Scorer):
+    def __init__(self, job: Job, max_length: int, steward: SglangSteward, fleet: Fleet, resources: ExitStack) -> None:
+        """`resources` close with it."""
+        self.job, self.layout, self.fleet = job, Layout(job), fleet
+        self._max_length, self._steward, self._resources = max_length, steward, resources
+        self._router, self._background = fleet.router, fleet.background
+        self._calls = Calls(job, fleet.router, steward)
+        self._conversation = lru_cache(KEPT_CONVERSATIONS)(lambda _: Affinity())
+        self._made_by: MakeDelivery | None = None
+        self._is_offloaded = False
+
+    @property
+    def serves_base(self) -> bool:
+        return self._steward.delivery is self._steward.base
 
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
-        for request in requests:
-            self._check(request)
-        if self.pool.error:
-            raise self.pool.error
-        futures = [Future[Completion]() for _ in requests]
-        for future in futures:
-            future.set_running_or_notify_cancel()
-        self._loop.call_soon_threadsafe(self._begin, list(zip(requests, futures, strict=True)))
+        futures = self._promise(requests, Future[Completion])
+        groups: dict[Hashable, dict[Hashable, list[tuple[Request, Future[Completion]]]]] = {}
+        for request, future in zip(requests, futures, strict=True):
+            prompt = keyed(request.prompt, request.media).tobytes()
+            calls = groups.setdefault((prompt, request.conversation), {})
+            if (kind := (request.max_tokens, cuts_nucleus(request))) not in calls:
+                if not (len(request.prompt) and 0 < request.max_tokens <= self._max_length - len(request.prompt)):
+                    raise ValueError(f"A request needs a prompt and a reply, of at most {self._max_length} tokens.")
+                self._check_ids(request.prompt)
+            calls.setdefault(kind, []).append((request, future))
+        for calls in groups.values():
+            conversation = next(iter(calls.values()))[0][0].conversation
+            affinity = Affinity() if conversation is None else self._conversation(conversation)
+            self._background.spawn(
+                *(self._calls.sample(part, affinity) for call in calls.values() for part in _parts(call))
+            )
+        return futures
+
+    def score(self, queries: Sequence[Query]) -> list[Future[Scores]]:
+        for query in queries:
+            if not 0 < query.start <= len(query.ids) <= self._max_length:
+                raise ValueError(f"A query needs a start above 0, and at most {self._max_length} tokens.")
+            self._check_ids(np.append(query.ids, np.array(query.candidates, np.int32)))
+        futures = self._promise(queries, Future[Scores])
+        self._background.spawn(
+            *(self._calls.score(part, Affinity()) for part in _parts(list(zip(queries, futures, strict=True))))
+        )
         return futures
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._wait(self.pool.pause())
+        """Servers have weights of their own, so their open requests go on until an update is ready."""
+        self._background.call(self._router.hold)
         try:
             yield
         finally:
-            self._wait(self.pool.resume())
+            self._background.call(self._router.release)
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int, *, share: bool = False) -> None:
-        self.load_through_files(weights, version, None)
+    def load_weights(self, weights: Weights, version: int, *, share: bool = False) -> None:
+        self.publish(_temporary_folders, weights, version)
 
-    def load_through_files(self, weights: Iterable[tuple[str, Tensor]], version: int, folder: str | None) -> None:
-        copies = {name: weight.detach().to("cpu", copy=True) for name, weight in self.checked(weights)}
-        self.publish(TemporaryCheckpoint(self._model, copies, folder), version)
+    def publish(self, make: MakeDelivery, weights: Weights, version: int) -> None:
+        """While paused: after this, each server serves all of the version, or is out of the pool."""
+        steward, weights = self._steward, iter(weights)
+        with self.fleet.claimed() as crew:
+            if make != self._made_by:
+                previous, steward.delivery, self._made_by = steward.delivery, make(self), make
+                previous.close()
+            steward.version = version
+            try:
+                parcels = steward.delivery.pack(weights)
+                if crew:
+                    self._swap(crew, parcels)
+            except Exception as error:
+                self._background.call(partial(self._router.end, error))  # The kept version may be half overwritten.
+                raise
+            finally:
+                deque(weights, 0)  # Ranks gather each weight together.
 
-    def checked(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """`weights`, if they are the model's and all of them. SGLang would report success either way."""
-        missing = dict(self._model.network.named_parameters())
-        for name, weight in weights:
-            if (known := missing.pop(name, None)) is None or known.shape != weight.shape:
-                raise ValueError(f"The engine's model has no weight {name} of shape {tuple(weight.shape)}.")
-            yield name, weight
-        if missing:
-            raise ValueError(f"The update lacks {len(missing)} weights, such as {next(iter(missing))}.")
+    def offload(self) -> None:
+        if not self._is_offloaded:
+            self._is_offloaded = True
+            self._background.call(self._router.hold)
+            self.fleet.lead(Pool.freeze)
+            self._on_each(self._steward.halt, lambda server: server.post("/release_memory_occupation"))
 
-    def publish(self, delivery: Delivery, version: int) -> None:
-        """While paused: after this, every server in the pool serves all of `delivery`."""
-        label = self._new_label(version)
-        previous, self._delivery = self._delivery, delivery
-        try:
-            self._wait(self.pool.update(lambda server: delivery.send(server, label)))
-        finally:
-            previous.discard()
+    def onload(self) -> None:
+        if self._is_offloaded:
+            self._is_offloaded = False
+            self._on_each(lambda server: server.post("/resume_memory_occupation"), self._steward.resume)
+            if pool := self.fleet.pool:
+                self._background.call(pool.thaw)
+            self._background.call(self._router.release)
+
+    def census(self) -> tuple[int, int]:
+        return self.fleet.census()
 
     def close(self) -> None:
-        if self._loop.is_closed():
-            return
-        self._wait(self._close())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-        self._delivery.discard()
+        self._resources.close()
 
-    @cached_property
-    def _model(self) -> LanguageModel:
-        """For its names and shapes, and to write checkpoints. It stays on the CPU and never runs."""
-        return self.job.load_model()
+    def _promise(self, items: Sequence[object], make: Callable[[], Future[T]]) -> list[Future[T]]:
+        if self._router.error:
+            raise self._router.error
+        futures = [make() for _ in items]
+        for future in futures:
+            future.set_running_or_notify_cancel()
+        return futures
 
-    def _check(self, request: Request) -> None:
-        prompt, vocab_size = request.prompt, self.job.model.vocab_size
-        if not (len(prompt) and 0 < request.max_tokens <= self._max_length - len(prompt)):
-            raise ValueError(f"A request needs a prompt and a reply, of at most {self._max_length} tokens in all.")
-        if prompt.min() < 0 or prompt.max() >= vocab_size:  # It would kill the server.
-            raise ValueError(f"A prompt has an id outside the model's {vocab_size} tokens.")
-        if request.top_p < 1 or request.media:
-            raise ValueError("The engine sglang takes neither top-p nor media.")
+    def _check_ids(self, ids: NDArray[np.int32]) -> None:
+        if ids.min() < 0 or ids.max() >= self.job.model.vocab_size:  # It would kill the server.
+            raise ValueError(f"A prompt has an id outside the model's {self.job.model.vocab_size} tokens.")
 
-    def _new_label(self, version: int) -> str:
-        """A server's name for a version, which no other run and no other update has."""
-        label = f"{version}-{secrets.token_hex(6)}"
-        self._versions[label] = version
-        return label
+    def _swap(self, crew: Crew, parcels: Iterable[Parcel]) -> None:
+        """Each parcel is made while the one before it travels."""
+        travelling: Future[object] | None = None
+        for parcel in parcels:
+            (travelling or self._background.start(crew.each(self._steward.halt))).result()
+            travelling = self._background.start(parcel(crew))
+        assert travelling
+        travelling.result()
+        self._background.wait(crew.each(self._steward.commit))
+        if crew.failures and not crew.servers and all(isinstance(failure, Refusal) for failure in crew.failures):
+            raise RunError(f"No SGLang server takes the new weights. {crew.failures[0]}")
 
-    def _wait(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+    def _on_each(self, *steps: Step) -> None:
+        with self.fleet.claimed() as crew:
+            for step in steps if crew else ():
+                self._background.wait(crew.each(step))  # type: ignore[union-attr]
 
-    def _begin(self, asked: list[tuple[Request, Future[Completion]]]) -> None:
-        groups: dict[bytes, Affinity] = {}
-        for request, future in asked:
-            affinity = groups.setdefault(request.prompt.tobytes(), Affinity())
-            task = self._loop.create_task(self._sample(Reply(request), affinity, future))
-            self._sampling.add(task)
-            task.add_done_callback(self._sampling.discard)
 
-    async def _sample(self, reply: Reply, affinity: Affinity, future: Future[Completion]) -> None:
-        async def extend(server: Server) -> Completion | None:
-            try:
-                reply.extend(await server.generate(reply.body(self._common)), self._versions)
-            except UnknownWeights as error:
-                self.pool.drop(server, error)
-                raise
-            return reply.completion()
+def _temporary_folders(engine: SglangEngine) -> Delivery:
+    return Folders(engine.layout, None)
 
-        try:
-            while not (completion := await self.pool.run(extend, affinity)):
-                pass
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            future.set_result(completion)
 
-    async def _vet(self, server: Server) -> None:
-        served = (await server.get("/model_info", self._timeout)).get("model_type")
-        if served != self._config.get("model_type"):
-            raise UserError(f"engine: {server.url} serves a {served} model, which model.path is not.")
-        if (room := server.settings["max_req_len"]) < self._max_length:
-            raise UserError(
-                f"engine: {server.url} holds {room} tokens, but one prompt and reply may take {self._max_length}."
-            )
-        if server.settings.get("speculative_algorithm"):
-            raise UserError(f"engine: {server.url} decodes speculatively, which ignores the seeds of requests.")
-
-    async def _load_unless_served(self, delivery: Delivery, label: str, server: Server) -> None:
-        if (await server.get("/model_info", self._timeout)).get("weight_version") != label:
-            await delivery.send(server, label)
-
-    async def _close(self) -> None:
-        await self.pool.close()
-        await asyncio.gather(*self._sampling)
+def _parts(items: list[T]) -> Iterator[list[T]]:
+    return (items[start : start + CALL_SIZE] for start in range(0, len(items), CALL_SIZE))

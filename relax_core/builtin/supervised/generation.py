@@ -6,9 +6,9 @@ from contextlib import closing
 import numpy as np
 
 from relax_core import UserError
+from relax_core.builtin.handover import Handover
 from relax_core.interfaces.backend import Backend
-from relax_core.interfaces.engine import EngineFactory, Request
-from relax_core.interfaces.weight_sync import WeightSync
+from relax_core.interfaces.engine import Request
 from relax_core.job import Job
 from relax_core.samples import Sample
 
@@ -16,21 +16,19 @@ from relax_core.samples import Sample
 class ReplyWriter:
     def __init__(self, job: Job, max_tokens: int) -> None:
         self._job, self._max_tokens = job, max_tokens
-        self._engines: EngineFactory = job.component("engine", "embedded")
-        if job.uses_media and not self._engines.reads_media:
+        self._handover = Handover(job)
+        if job.uses_media and not self._handover.engines.reads_media:
             raise UserError(f"The rows may have media, but the engine {job.config.engine['name']} reads only text.")
-        self._engines.prepare(job)
-        self._sync: WeightSync = job.component("weight_sync", self._engines.default_sync)
-        self._sync.check(self._engines)
 
     def write(self, samples: Sequence[Sample], backend: Backend) -> list[dict[str, str]]:
         """Greedy replies. The engine lives only for this call, so that training has its memory back."""
         requests = list(map(self._request, samples))
         longest = max((len(request.prompt) + request.max_tokens for request in requests), default=2)
-        with closing(self._engines.start(self._job, longest)) as engine:
+        with self._handover.sampling([backend]), closing(self._handover.engines.start(self._job, longest)) as engine:
             with engine.paused():
-                self._sync.push(backend.weights(), engine, 0)
+                self._handover.push(backend, engine, 0)
             replies = [future.result() for future in engine.submit(requests)]
+            self._job.ranks.gather([])  # Ranks may share servers, which end with the first one's engine.
         decode = self._job.model.tokenizer.decode
         return [
             {

@@ -1,0 +1,124 @@
+"""What the pool does with an SGLang server: checks it, stops its requests, and changes its weights."""
+
+import asyncio
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+
+from relax_core.builtin.sglang.delivery import Checkpoint, Delivery
+from relax_core.errors import UserError
+from relax_core.interfaces.bridge import read_model_config
+from relax_core.job import Job
+from relax_core.serving.pool import Crew, Steward
+from relax_core.serving.server import Refusal, Server, ServerError
+
+SETTINGS = (
+    "device", "tp_size", "pp_size", "dp_size", "custom_weight_loader", "disaggregation_bootstrap_port",
+    "sampling_mask_max_tokens",
+)  # fmt: skip
+IDLE_POLL_SECONDS, IDLE_POLLS = 0.01, 100
+
+
+class SglangSteward(Steward):
+    def __init__(self, job: Job, max_length: int, path: str, timeout: float) -> None:
+        """`path` is the checkpoint as servers find it."""
+        self._job, self._max_length, self._timeout = job, max_length, timeout
+        self._model_type = read_model_config(job.model_path).get("model_type")
+        self.base = Checkpoint(path)
+        self.delivery: Delivery = self.base
+        # Servers name their weights "RUN-VERSION", so that no other run's are taken for these.
+        self._run, self.version = job.ranks.on_first(lambda: secrets.token_hex(6)), 0
+        self.base_label = f"{self._run}-0-base"
+        self._quiet: set[Server] = set()  # paused by this run
+
+    def version_of(self, label: str) -> int | None:
+        run, *rest = label.split("-")
+        return int(rest[0]) if run == self._run else None
+
+    async def probe(self, server: Server) -> None:
+        # /server_info passes through the scheduler, and so shows one that hangs. Loading weights holds that up.
+        route = "/model_info" if server.loading_weights else "/server_info"
+        try:
+            await server.within(self._timeout, server.ask("GET", route))
+            await self._read_load(server)
+        except ServerError:
+            if route == "/model_info" or not server.loading_weights:
+                raise
+        if server not in self._quiet:
+            try:
+                await server.within(self._timeout, server.ask("GET", "/ready"))
+            except ServerError as error:
+                server.leaving = error.status == 503 and server not in self._quiet and not server.loading_weights
+
+    async def admit(self, server: Server) -> None:
+        key, about = self._job.engine_key, await server.get("/server_info", self._timeout)
+        served = (await server.get("/model_info", self._timeout)).get("model_type")
+        if served != self._model_type:
+            raise UserError(f"{key}: {server.url} serves a {served} model, which {self._job.config.model.path} is not.")
+        if (room := about["max_req_len"]) < self._max_length:
+            raise UserError(
+                f"{key}: {server.url} holds {room} tokens, but a prompt and reply may take {self._max_length}."
+            )
+        if about.get("speculative_algorithm"):
+            raise UserError(f"{key}: {server.url} decodes speculatively, which ignores the seeds of requests.")
+        if self._job.replays_routing and not about.get("enable_return_routed_experts"):
+            raise UserError(
+                f"{key}: {server.url} needs --enable-return-routed-experts, or set model.replay_routing=false."
+            )
+        server.settings = {name: about.get(name) for name in SETTINGS}
+        server.role = about.get("disaggregation_mode", "null").removesuffix("null")
+        server.farewells += [("/abort_request", {"abort_all": True}), ("/continue_generation", {})]
+
+    async def equip(self, crew: Crew) -> None:
+        await crew.each(self._take_over)
+        for server in crew.servers:
+            is_new = (await server.get("/model_info", self._timeout)).get("weight_version") == self.base_label
+            # An adapter needs the base beneath it.
+            needs_base = not is_new and (self.delivery is self.base or self.delivery.request_fields)
+            await self._send(crew, [self.base] if needs_base else [])
+        await self._send(crew, [] if self.delivery is self.base else [self.delivery])
+        await crew.each(self.commit)
+
+    async def interrupt(self, server: Server) -> None:
+        await server.post("/abort_request", abort_all=True)
+
+    async def halt(self, server: Server) -> None:
+        """Open requests are answered with the tokens that they have, and new ones wait."""
+        self._quiet.add(server)
+        await self.interrupt(server)
+        # A server that is still busy when it is paused sleeps for a second before it looks again.
+        for _ in range(IDLE_POLLS):
+            await self._read_load(server)
+            if not (server.load or server.running or server.queued):
+                break
+            await asyncio.sleep(IDLE_POLL_SECONDS)
+        await server.post("/pause_generation", mode="abort")
+
+    async def resume(self, server: Server) -> None:
+        await server.post("/continue_generation")
+        self._quiet = {each for each in self._quiet if each is not server and not each.lost.done()}
+
+    async def commit(self, server: Server) -> None:
+        """The last step of an update."""
+        await server.ask("POST", "/flush_cache")
+        await server.post("/update_weight_version", new_version=f"{self._run}-{self.version}", abort_all_requests=False)
+        await self.resume(server)
+
+    async def _take_over(self, server: Server) -> None:
+        """A run that was killed may have left it busy, paused, without memory or in the middle of an update."""
+        await server.post("/resume_memory_occupation")
+        await server.post("/continue_generation")
+        await self.halt(server)
+        with suppress(Refusal):
+            await server.post("/end_weight_update")
+
+    async def _send(self, crew: Crew, deliveries: Iterable[Delivery]) -> None:
+        for delivery in deliveries:
+            parcels = iter(await asyncio.to_thread(delivery.again))
+            while crew.servers and (parcel := await asyncio.to_thread(next, parcels, None)):
+                await parcel(crew)
+
+    async def _read_load(self, server: Server) -> None:
+        loads = (await server.get("/v1/loads", self._timeout))["loads"]
+        server.running = sum(load["num_running_reqs"] for load in loads)
+        server.queued = sum(load["num_waiting_reqs"] + load.get("num_unreceived_reqs", 0) for load in loads)
