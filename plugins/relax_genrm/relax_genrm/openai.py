@@ -34,7 +34,8 @@ ATTEMPTS = 10
 
 # The server's tokenizer is unknown, so these are the forms that the known ones give to their special tokens.
 SPECIAL_TOKEN = re.compile(
-    r"<(?=[|\uff5c]|\w+\|>|</?SYS>>|/?(?:s|bos|eos|pad|unk|[\w:]+_\w+)>)|\[(?=/?(?:INST|gMASK|[A-Z]+_[A-Z_]+)\])"
+    r"<(?=[|\uff5c]|\w+\|>|</?SYS>>|/?(?:s|bos|eos|pad|unk|[\w:]{1,30}_\w{1,30})>)"
+    r"|\[(?=/?(?:INST|gMASK|[A-Z]+_[A-Z_]+)\])"
 )
 ZERO_WIDTH_SPACE = "\u200b"
 

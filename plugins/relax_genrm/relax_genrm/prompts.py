@@ -37,8 +37,9 @@ class Template:
         return PLACEHOLDER.sub(lambda match: values[match[2]] if match[2] else f"{{{match[1]}}}", self._text)
 
 
-def fenced(name: str, text: str) -> str:
-    """A reply between tags, which it can neither close nor open again."""
+def fenced(slot: str, text: str) -> str:
+    """A reply between tags, which it can neither close nor open again: <response>, or <response A> for response_a."""
+    name = f"response {slot.partition('_')[2].upper()}".strip()
     return f"<{name}>\n{FENCE.sub('&lt;', text)}\n</{name}>"
 
 

@@ -71,7 +71,7 @@ class RewardParts:
         else:
             reward = self._job.build("reward", part.name, options, key=setting)
             options = dataclasses.asdict(reward)
-        self._load(key, reward, part.weight, f"{setting}.name")
+        self._load(key, reward, part.weight, setting if isinstance(reward, ModelReward) else f"{setting}.name")
         self._sources[key] = part.sources
         return dataclasses.asdict(part) | options
 
