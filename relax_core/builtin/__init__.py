@@ -51,6 +51,11 @@ def relax_weight_sync_strategies() -> list[Component]:
         *_components("colocated", ("colocated", "Colocated", "Shares tensors with an engine in the same process")),
         *_components("sglang.files", ("files", "Files", "Writes a checkpoint, which SGLang servers load")),
         *_components("sglang.broadcast", ("broadcast", "Broadcast", "Sends buckets to SGLang servers by NCCL or gloo")),
+        *_components(
+            "sglang.shared", ("shared", "Shared", "Shares host memory with SGLang servers on the same machine")
+        ),
+        *_components("sglang.delta", ("delta", "Delta", "Sends SGLang servers only the values that changed")),
+        *_components("sglang.adapter", ("adapter", "Adapter", "Sends SGLang servers only the LoRA adapter")),
     ]
 
 
