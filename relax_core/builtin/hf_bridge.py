@@ -92,7 +92,9 @@ class HfBridge(ModelBridge):
         config = AutoConfig.from_pretrained(path, trust_remote_code=False, **(_settings_of(classes) if classes else {}))
         with torch.device("meta"):
             network = (AutoModelForSequenceClassification if classes else loader).from_config(config)
-        return (HfClassifier if classes else HfModel)(network, packs=False, separate_head=False)
+        outline = (HfClassifier if classes else HfModel)(network, packs=False, separate_head=False)
+        outline.trains_towers = self.train_towers
+        return outline
 
     def load(self, path: str) -> LanguageModel:
         model = self._whole(path)

@@ -13,6 +13,12 @@ from relax_core.modeling.compiling import varies
 TOP_K = (torch.topk, Tensor.topk)
 
 
+def replayed(scores: Tensor, own: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """What `topk` would return had it picked the `given` experts. Where those are -1, the router's `own` stay."""
+    chosen = torch.where(given < 0, own, given)
+    return scores.gather(-1, chosen), chosen
+
+
 class Choice(TorchFunctionMode):
     """Stands in for a router's `topk`. The rest is the router's own code, so it weighs the experts, and it learns."""
 
@@ -30,9 +36,7 @@ class Choice(TorchFunctionMode):
         if self.given is None:
             self.chosen = result[1]
             return result
-        given = self.given.view_as(result[1])
-        chosen = torch.where(given < 0, result[1], given)
-        return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
+        return torch.return_types.topk(replayed(args[0], result[1], self.given.view_as(result[1])))
 
 
 def choice_in(router: nn.Module, count: int) -> Choice:

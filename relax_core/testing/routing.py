@@ -43,7 +43,7 @@ def plain_experts(network: nn.Module, ids: np.ndarray, top_k: int) -> np.ndarray
     return torch.stack(scores, 1).topk(top_k).indices.numpy()
 
 
-def plain_logprobs(network: nn.Module, sample: Sample) -> Tensor:
+def plain_logprobs(network: nn.Module, sample: Sample, temperature: float = 1.0) -> Tensor:
     """At the trained tokens."""
     ids = torch.from_numpy(sample.ids).long()
     routers = [module for name, module in network.named_modules() if name.endswith("mlp.gate")]
@@ -51,7 +51,7 @@ def plain_logprobs(network: nn.Module, sample: Sample) -> Tensor:
         if sample.experts is not None:
             for router, given in zip(routers, torch.tensor(sample.experts).long().unbind(1), strict=True):
                 hooks.enter_context(router.register_forward_hook(partial(_sent_to, given)))
-        logprobs = network(ids[None, :-1]).logits[0].log_softmax(-1)
+        logprobs = (network(ids[None, :-1]).logits[0] / temperature).log_softmax(-1)
     return logprobs.gather(1, ids[1:, None])[sample.trained[1:], 0]
 
 

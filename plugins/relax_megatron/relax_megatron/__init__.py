@@ -21,4 +21,5 @@ def relax_megatron_bridges() -> list[Component]:
         Component("qwen2", "relax_megatron.bridges:Qwen2", "Qwen2 and Qwen2.5"),
         Component("qwen3", "relax_megatron.bridges:Qwen3", "Dense Qwen3"),
         Component("qwen3_moe", "relax_megatron.bridges:Qwen3Moe", "Qwen3 with experts"),
+        Component("qwen3_vl", "relax_megatron.qwen3_vl:Qwen3Vl", "Dense Qwen3-VL, with images and video"),
     ]

@@ -14,7 +14,7 @@ from relax_core import UserError
 from relax_core.interfaces.backend import ADAPTER_FOLDER, Backend, Objective, Observer
 from relax_core.job import Job
 from relax_core.modeling.forest import filler
-from relax_core.modeling.heads import Head
+from relax_core.modeling.heads import Head, LogProbHead
 from relax_core.modeling.packing import MicroBatch, Packing
 from relax_core.modeling.placement import CPU_TOKENS, fitting_tokens, parked
 from relax_core.modeling.scorer import take
@@ -24,8 +24,10 @@ from relax_megatron.export import export_model
 from relax_megatron.layout import Settings, groups_of
 from relax_megatron.lora import adapters_of
 from relax_megatron.model import ShardedModel
+from relax_megatron.mtp import mtp_of
 from relax_megatron.optimizer import Optimizer
 from relax_megatron.pipeline import Outputs, Pipeline, Turn
+from relax_megatron.replay import add_replay
 
 
 class MegatronBackend(Backend):
@@ -44,7 +46,11 @@ class MegatronBackend(Backend):
             )
             for stage in self._frozen.stages:
                 stage.requires_grad_(False)
-        self._model = ShardedModel(job, settings, self._groups, bridge, head, self._adapters)
+        is_policy = isinstance(head, LogProbHead)
+        self._mtp = mtp_of(job, bridge) if is_policy else None
+        self._model = ShardedModel(job, settings, self._groups, bridge, head, self._adapters, self._mtp)
+        if is_policy and job.replays_routing and job.model.experts:
+            add_replay(self._model.stages, job.model.experts)
         self._optimizer = Optimizer(job, self._model)
         self._pipeline = Pipeline(job, settings, self._groups)
         self._readable: Callable[[Tensor], Tensor] | None = None
@@ -116,6 +122,8 @@ class MegatronBackend(Backend):
         export_model(self._job, bridge.outline, self._adapters, optimizer.trained, optimizer.exact, folder)
         if self._adapters:
             self._adapters.write(optimizer.exact, folder / ADAPTER_FOLDER)
+        if self._mtp:
+            self._mtp.write(optimizer.exact, folder)
 
     def _whole(self, name: str) -> Tensor:
         return self._model.whole(name, self._readable)
@@ -124,7 +132,7 @@ class MegatronBackend(Backend):
         if not self._has_reference:
             return {}
         if self._adapters:
-            with self._adapters.off():
+            with self._adapters.off(), _for_reference(turns):
                 predicted = self._pipeline.predict(self._model.stages, turns)
         else:
             assert self._frozen
@@ -140,6 +148,15 @@ class MegatronBackend(Backend):
                 lambda outputs, _: torch.stack([values.sum() for values in outputs.values()]).sum(),
             )
         self._optimizer.clear_gradient()
+
+
+@contextmanager
+def _for_reference(turns: list[Turn]) -> Iterator[None]:
+    for turn in turns:
+        turn.tokens.for_reference = True
+    yield
+    for turn in turns:
+        turn.tokens.for_reference = False
 
 
 def _laid_out(outputs: Outputs, turn: Turn) -> Outputs:

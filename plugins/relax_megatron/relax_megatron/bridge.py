@@ -1,5 +1,6 @@
 """What Megatron must know of an architecture. A package registers a subclass under the checkpoint's `model_type`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ class MegatronBridge:
     stage: type[Stage] = Stage
     qk_norm = False
     reads_media = False
+    first_stage_layers = 1  # those that must run where the embedding does
 
     def __init__(self, outline: LanguageModel) -> None:
         """`outline` is transformers' network without its weights."""
@@ -47,22 +49,26 @@ class MegatronBridge:
 
     def sizes(self) -> dict[str, Any]:
         """Arguments of megatron-core's `TransformerConfig`."""
-        config = self.config
-        return {
-            "hidden_size": config.hidden_size,
-            "ffn_hidden_size": config.intermediate_size,
-            "num_attention_heads": config.num_attention_heads,
-            "num_query_groups": config.num_key_value_heads,
-            "kv_channels": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            "layernorm_epsilon": config.rms_norm_eps,
+        return self.layer_sizes(0) | {
+            "hidden_size": self.config.hidden_size,
+            "layernorm_epsilon": self.config.rms_norm_eps,
             "activation_func": silu,
             "gated_linear_unit": True,
             "bias_activation_fusion": True,
         }
 
     def layer_sizes(self, number: int) -> dict[str, Any]:
-        """Those of `sizes` that are different in this layer."""
-        return {}
+        """Those of `sizes` that may differ from layer to layer."""
+        config = self.layer_config(number)
+        return {
+            "ffn_hidden_size": config.intermediate_size,
+            "num_attention_heads": config.num_attention_heads,
+            "num_query_groups": config.num_key_value_heads,
+            "kv_channels": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        }
+
+    def layer_config(self, number: int) -> Any:
+        return self.config.per_layer_config[number] if self.config.is_heterogeneous else self.config
 
     def layer(self, number: int) -> ModuleSpec:
         submodules = TransformerLayerSubmodules(
@@ -72,23 +78,26 @@ class MegatronBridge:
         return ModuleSpec(TransformerLayer, submodules=submodules)
 
     def attention(self, number: int) -> ModuleSpec:
-        kinds, linear, norm = (
-            getattr(self.config, "layer_types", None),
-            linear_layers(),
-            RmsNorm if self.qk_norm else None,
-        )
-        slides = not kinds or kinds[number] == "sliding_attention"
-        window = (slides and getattr(self.config, "sliding_window", None)) or 0
+        linear, norm = linear_layers(), RmsNorm if self.qk_norm else None
         submodules = SelfAttentionSubmodules(
-            linear_qkv=linear.column_parallel_linear(), core_attention=partial(ForestAttention, window=window),
+            linear_qkv=linear.column_parallel_linear(), core_attention=self.core_attention(number),
             linear_proj=linear.row_parallel_linear(), q_layernorm=norm, k_layernorm=norm,
         )  # fmt: skip
         return ModuleSpec(SelfAttention, submodules=submodules)
 
+    def core_attention(self, number: int) -> Callable[..., ForestAttention]:
+        return partial(ForestAttention, window=self.window(number))
+
+    def window(self, number: int) -> int:
+        """How many tokens back a query sees, itself included, or 0 for all."""
+        kinds = getattr(self.config, "layer_types", None)
+        slides = not kinds or kinds[number] == "sliding_attention"
+        return (slides and getattr(self.config, "sliding_window", None)) or 0
+
     def mlp(self, number: int) -> ModuleSpec:
         linear = linear_layers()
         submodules = MLPSubmodules(linear_fc1=linear.column_parallel_linear(), linear_fc2=linear.row_parallel_linear())
-        return ModuleSpec(MLP, {"ffn_hidden_size": self.config.intermediate_size}, submodules)
+        return ModuleSpec(MLP, {"ffn_hidden_size": self.layer_sizes(number)["ffn_hidden_size"]}, submodules)
 
     def rotary(self) -> nn.Module:
         """transformers' own, so that every kind of scaling is as the sampler has it."""
@@ -116,12 +125,13 @@ class MegatronBridge:
         norms = {f"self_attention.{x}_layernorm.weight": whole(f"self_attn.{x}_norm.weight") for x in "qk"}
         return {
             "input_layernorm.weight": whole("input_layernorm.weight"),
-            "self_attention.linear_qkv.weight": self.qkv("weight"),
+            "self_attention.linear_qkv.weight": self.qkv(number, "weight"),
             "self_attention.linear_proj.weight": by_input("self_attn.o_proj.weight"),
         } | (norms if self.qk_norm else {})
 
-    def qkv(self, kind: str) -> Source:
-        return by_output(*(f"self_attn.{x}_proj.{kind}" for x in "qkv"), blocks=self.config.num_key_value_heads)
+    def qkv(self, number: int, kind: str) -> Source:
+        groups = self.layer_sizes(number)["num_query_groups"]
+        return by_output(*(f"self_attn.{x}_proj.{kind}" for x in "qkv"), blocks=groups)
 
     def mlp_sources(self, number: int) -> dict[str, Source]:
         return {

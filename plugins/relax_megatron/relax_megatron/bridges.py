@@ -19,7 +19,7 @@ class Qwen2(MegatronBridge):
         return super().sizes() | {"add_qkv_bias": True}
 
     def attention_sources(self, number: int) -> dict[str, Source]:
-        return super().attention_sources(number) | {"self_attention.linear_qkv.bias": self.qkv("bias")}
+        return super().attention_sources(number) | {"self_attention.linear_qkv.bias": self.qkv(number, "bias")}
 
 
 class Qwen3(MegatronBridge):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import filterfalse
 from pathlib import Path
 
 from torch import Tensor
@@ -18,6 +17,7 @@ from relax_megatron.experts import ALIGNMENT
 from relax_megatron.export import export_model
 from relax_megatron.layout import Settings
 from relax_megatron.lora import adapters_of
+from relax_megatron.mtp import mtp_of
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Megatron(Settings, BackendFactory):
         bridge = bridge_of(job)
         self._check_model(bridge)
         adapters_of(job, bridge)
+        mtp_of(job, bridge)
 
     def start(self, job: Job, head: Head, *, reference: bool = False) -> Backend:
         return MegatronBackend(self, job, head, reference)
@@ -36,9 +37,10 @@ class Megatron(Settings, BackendFactory):
     ) -> None:
         bridge = bridge_of(job, job.classes)
         adapters, base = adapters_of(job, bridge), dict(model.network.named_parameters())
-        trained = (
-            {*adapters.shapes, f"{model.class_head}.weight"} if adapters else set(filterfalse(bridge.leaves_out, base))
-        )
+        trained = {name for name, weight in base.items() if weight.requires_grad and not bridge.leaves_out(name)}
+        trained = {*adapters.shapes, f"{model.class_head}.weight"} if adapters else trained
+        if mtp := mtp_of(job, bridge):
+            trained = {*mtp.shapes, *(() if mtp.settings.alone else trained)}
 
         def exact(name: str) -> Tensor:
             return read(f"weights/{name}") if name in trained else base[name].detach().to(job.dtype)
@@ -47,6 +49,8 @@ class Megatron(Settings, BackendFactory):
             adapters.write(exact, folder)
         else:
             export_model(job, model, adapters, trained, exact, folder)
+            if mtp:
+                mtp.write(exact, folder)
 
     def _check_ranks(self, ranks: int) -> None:
         advice = f"does not divide the run's {ranks} rank{'s' * (ranks > 1)}. Change them, or run.ranks."
@@ -59,9 +63,11 @@ class Megatron(Settings, BackendFactory):
 
     def _check_model(self, bridge: MegatronBridge) -> None:
         tp, layers = self.tp, bridge.config.num_hidden_layers
+        stages = f"backend.pp={self.pp} x backend.interleave={self.interleave} = {self.stages} stages"
         if self.stages > layers:
-            stages = f"backend.pp={self.pp} x backend.interleave={self.interleave} = {self.stages} stages"
             raise UserError(f"{stages} are more than the model's {layers} layers.")
+        if (first := -(-layers // self.stages)) < (needed := bridge.first_stage_layers):
+            raise UserError(f"{stages} give the first {first} of the model's layers, but its tower feeds {needed}.")
         for number in range(layers):
             sizes = bridge.sizes() | bridge.layer_sizes(number)
             heads, groups, width = sizes["num_attention_heads"], sizes["num_query_groups"], sizes["ffn_hidden_size"]

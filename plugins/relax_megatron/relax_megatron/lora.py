@@ -28,6 +28,8 @@ class Adapters:
 
     def __init__(self, job: Job, bridge: MegatronBridge) -> None:
         settings, self._job = job.config.model.lora, job
+        if bridge.outline.trains_towers:
+            raise UserError("With model.lora.rank only adapters are trained, so bridge.train_towers cannot be set.")
         self._rank, self._alpha = settings.rank, settings.alpha or 2 * settings.rank
         self.scale = self._alpha / self._rank
         wanted = [target for target in settings.targets if target != EXPERTS]

@@ -21,6 +21,7 @@ from relax_megatron.cpu import redirect_cuda
 from relax_megatron.layers import uses_transformer_engine
 from relax_megatron.layout import Groups, Settings
 from relax_megatron.lora import Adapters
+from relax_megatron.mtp import Mtp
 from relax_megatron.sources import Segment, Source, boxes_in, region, whole
 from relax_megatron.stored import StoredWeights
 
@@ -46,18 +47,19 @@ class Placement:
 
 class ShardedModel:
     def __init__(
-        self, job: Job, layout: Settings, groups: Groups, bridge: MegatronBridge, head: Head, adapters: Adapters | None
-    ) -> None:
+        self, job: Job, layout: Settings, groups: Groups, bridge: MegatronBridge, head: Head,
+        adapters: Adapters | None, mtp: Mtp | None = None,
+    ) -> None:  # fmt: skip
         self.bridge, self._job, self._groups, self._adapters = bridge, job, groups.megatron, adapters
-        self._stored = StoredWeights(job.model_path)
+        self._stored, self._mtp = StoredWeights(job.model_path), mtp
         if not job.on_gpu:
             redirect_cuda()
         self.config = _transformer_config(job, layout, bridge)
         indices = range(groups.megatron.pp.rank(), layout.stages, layout.pp)
-        self.stages = [bridge.stage(bridge, self.config, groups, index) for index in indices]
-        self.shapes = bridge.shapes | (adapters.shapes if adapters else {})
+        self.stages = [(mtp or bridge).stage(bridge, self.config, groups, index) for index in indices]
+        self.shapes = bridge.shapes | (adapters.shapes if adapters else {}) | (mtp.shapes if mtp else {})
         self.placements: dict[Tensor, Placement] = {}
-        sources = bridge.sources()
+        sources = bridge.sources() | (mtp.sources if mtp else {})
         for stage in self.stages:
             place(stage, job.device, job.dtype)
             for name, tensor in chain(stage.named_parameters(), stage.named_buffers()):
@@ -67,6 +69,8 @@ class ShardedModel:
                     tensor.detach().zero_()  # for the padding
             for parameter, source in add_adapters(stage, adapters, self.placements) if adapters else ():
                 self._place(parameter, source)
+            if mtp:
+                mtp.choose_trained(stage)
         with job.ranks.failing_together():
             self.load(self.spans())
         if (last := self.stages[-1]).post_process:
@@ -141,6 +145,8 @@ class ShardedModel:
         """None for a head that keeps what it was built with."""
         if self._adapters and name in self._adapters.shapes:
             return self._adapters.initial(name)[region(offsets, sizes)]
+        if self._mtp and name in self._mtp.shapes:
+            return self._mtp.initial(name, self._stored, offsets, sizes)
         is_new_classifier = name == f"{self.bridge.outline.class_head}.weight" and not self._stored.has(name)
         if is_new_classifier or name not in self.bridge.shapes:
             return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,7 +104,7 @@ class Pipeline:
         longest = max(turn.tokens.per_rank for turn in turns)
 
         def step(remaining: Iterator[Turn], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], object]]:
-            turn, stage = next(remaining), getattr(model, "module", model)
+            turn, stage = next(remaining), _unwrapped(model)
             hidden = model(turn.tokens)
             output = finish(turn, stage.score(hidden, turn.tokens)) if stage.post_process else padded(hidden, longest)
             return output, lambda loss: (loss, 0, None)
@@ -112,9 +113,13 @@ class Pipeline:
         with torch.compiler.set_stance("default" if self._job.compiles else "force_eager"):
             get_forward_backward_func()(
                 forward_step_func=step, data_iterator=[iter(turns) for _ in stages], model=list(stages),
-                num_microbatches=len(turns), seq_length=longest * self._groups.stage.size, micro_batch_size=1,
-                forward_only=not torch.is_grad_enabled(),
+                num_microbatches=len(turns), seq_length=longest * self._groups.stage.size,
+                micro_batch_size=_unwrapped(stages[0]).lanes, forward_only=not torch.is_grad_enabled(),
             )  # fmt: skip
+
+
+def _unwrapped(model: nn.Module) -> Any:
+    return getattr(model, "module", model)
 
 
 def _samples(micro_batches: list[MicroBatch]) -> Iterator[Sequence[Sample]]:

@@ -31,6 +31,7 @@ class Stage(MegatronModule):
     """`index` counts the stages of the whole pipeline. Hidden states are [tokens, 1, size]."""
 
     model_type = ModelType.encoder_or_decoder
+    lanes = 1  # the second dimension of what passes between stages
 
     def __init__(self, bridge: MegatronBridge, config: TransformerConfig, groups: Groups, index: int) -> None:
         super().__init__(config)
@@ -62,7 +63,8 @@ class Stage(MegatronModule):
             vars(tied)["shared_embedding"] = True  # The optimizer then cuts both copies alike.
 
     def build_layer(self, number: int) -> nn.Module:
-        config = replace(self.config, **sizes) if (sizes := self.bridge.layer_sizes(number)) else self.config
+        sizes = self.bridge.layer_sizes(number)
+        config = self.config if sizes == self.bridge.layer_sizes(0) else replace(self.config, **sizes)
         offset = get_transformer_layer_offset(config, self.vp_stage, self.groups.pp.rank())
         spec, place = self.bridge.layer(number), {"pg_collection": self.groups, "vp_stage": self.vp_stage}
         return build_module(spec, config=config, layer_number=number + 1 - offset, **place)
@@ -91,17 +93,22 @@ class Stage(MegatronModule):
         return tokens.context_share(tokens.inputs.positions)[None]
 
     def run_layer(self, number: int, hidden: Tensor, tokens: Tokens) -> Tensor:
-        layer = self.layers[str(number)]
+        return self.call_layer(self.layers[str(number)], hidden, tokens)
+
+    def call_layer(self, layer: nn.Module, hidden: Tensor, tokens: Tokens) -> Tensor:
         if tokens.recomputes and torch.is_grad_enabled():
             return checkpoint(layer, hidden, attention_mask=tokens, use_reentrant=False, preserve_rng_state=False)[0]
         return layer(hidden, attention_mask=tokens)[0]
 
     def score(self, hidden: Tensor, tokens: Tokens) -> dict[str, Tensor]:
         """The head's outputs at `tokens.rows`, the same on every tensor-parallel rank."""
+        return self.call_head(self.head, self.norm(hidden), tokens)
+
+    def call_head(self, head: Head, normed: Tensor, tokens: Tokens) -> dict[str, Tensor]:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(
-            self.norm(hidden), tensor_parallel_output_grad=False, group=self.groups.tp
+            normed, tensor_parallel_output_grad=False, group=self.groups.tp
         )
-        return self.head(take(hidden.squeeze(1), tokens.rows), tokens.targets)
+        return head(take(hidden.squeeze(1), tokens.rows), tokens.targets)
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         (self._received,) = received

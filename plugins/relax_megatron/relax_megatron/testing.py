@@ -64,6 +64,17 @@ def weighted_logprobs(outputs: dict[str, Tensor], batch: Batch) -> Tensor:
     return (outputs["logp"] * batch.signals["weight"]).sum()
 
 
+def plain_inputs(sample: Sample) -> dict[str, Tensor]:
+    """What transformers takes for one sample, with any media as Qwen's models do."""
+    ids = torch.from_numpy(sample.ids).long()[None]
+    inputs = {"input_ids": ids} | ({"mm_token_type_ids": torch.zeros_like(ids)} if sample.media else {})
+    for start, media in sample.media:
+        inputs["mm_token_type_ids"][0, start + media.slots] = 2 if "video_grid_thw" in media.features else 1
+        for name, array in media.features.items():
+            inputs[name] = torch.cat([*([inputs[name]] if name in inputs else []), torch.from_numpy(array)])
+    return inputs
+
+
 def plain_logprobs(network: nn.Module, sample: Sample) -> Tensor:
     ids = torch.from_numpy(sample.ids).long()
     logprobs = (network(ids[None]).logits[0, :-1] / TEMPERATURE).log_softmax(-1)
@@ -77,6 +88,8 @@ class Trainee:
         self, model: Path, *overrides: str, head: Head | None = None, reference: bool = False, groups: Groups = ()
     ) -> None:
         self.job: Job = tiny_job(model, ["backend.name=megatron", f"optim.weight_decay={WEIGHT_DECAY}", *overrides])
+        self.job.uses_media = any(sample.media for group in groups for sample in group)
+        self.job.replays_routing = any(sample.experts is not None for group in groups for sample in group)
         head = head or LogProbHead(VOCAB_SIZE, TEMPERATURE)
         self.backend: Backend = self.job.backend.start(self.job, head, reference=reference)
         self.groups = self.job.ranks.share(groups or uneven_groups())
@@ -113,16 +126,16 @@ class PlainRun:
         weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
         optimizer = torch.optim.AdamW(weights.values(), lr=LR, weight_decay=WEIGHT_DECAY)
         self._logprobs: dict[bytes, Tensor] = {}
-        self._norms = []
+        self.norms = []
         for _ in range(STEPS):
             for sample in (sample for group in self.groups for sample in group):
                 logprobs = self.logprobs(sample)
                 self._logprobs.setdefault(sample.ids.tobytes(), logprobs.detach())
                 (logprobs @ torch.from_numpy(sample.signals["weight"])).backward()
-            self._norms.append(nn.utils.clip_grad_norm_(weights.values(), 1.0).item())
+            self.norms.append(nn.utils.clip_grad_norm_(weights.values(), 1.0).item())
             optimizer.step()
             optimizer.zero_grad()
-        self._weights = {name: weight.detach() for name, weight in weights.items()}
+        self._weights = {name: weight.detach() for name, weight in self.network.named_parameters()}
         self._moments = {name: optimizer.state[weight]["exp_avg"] for name, weight in weights.items()}
 
     def logprobs(self, sample: Sample) -> Tensor:
@@ -133,7 +146,7 @@ class PlainRun:
         trainee = Trainee(self.model, *overrides, groups=self.groups)
         for sample, logprobs in zip(trainee.samples, trainee.backend.predict(trainee.groups, "logp"), strict=True):
             np.testing.assert_allclose(logprobs, self._logprobs[sample.ids.tobytes()], atol=TOLERANCE, rtol=0)
-        np.testing.assert_allclose([trainee.update() for _ in range(STEPS)], self._norms, rtol=TOLERANCE)
+        np.testing.assert_allclose([trainee.update() for _ in range(STEPS)], self.norms, rtol=TOLERANCE)
         state = trainee.state()
         for name, moment in self._moments.items():
             error = (state[f"exp_avg/{name}"] - moment).norm() / moment.norm()
@@ -162,9 +175,11 @@ def on_ranks(count: int, function: Callable[..., object], *args: Any, seconds: f
             writer.close()
         try:
             while running:
-                assert (ended := wait(list(running), seconds)), "The ranks hang."
+                ended = wait(list(running), seconds)
+                assert ended, "The ranks hang."
                 for reader in running.keys() & ended:
-                    assert not (error := reader.recv()), error
+                    if error := reader.recv():
+                        pytest.fail(error, pytrace=False)
                     running.pop(reader).join()
         finally:
             for process in running.values():

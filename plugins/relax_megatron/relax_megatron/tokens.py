@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from relax_core.modeling.packing import MicroBatch
@@ -17,7 +18,9 @@ class Tokens:
     """
 
     def __init__(self, micro_batch: MicroBatch, groups: Groups, *, recomputes: bool) -> None:
-        self.inputs, self.recomputes = micro_batch.staged(), recomputes
+        assert micro_batch.forest
+        self.inputs, self.forest, self.recomputes = micro_batch.staged(), micro_batch.forest, recomputes
+        self.for_reference = False  # which chooses its own experts, and predicts only the next token
         self._tp, self._cp = groups.megatron.tp, groups.megatron.cp
         self.count = micro_batch.tokens
         self.per_rank = -(-self.count // groups.stage.size)
@@ -41,6 +44,12 @@ class Tokens:
     def sequence_share(self, values: Tensor, fill: int = 0) -> Tensor:
         """The same, for the tokens of a layer's input, its norms and its router."""
         return self.context_share(values, fill).chunk(self._tp.size())[self._tp.rank()]
+
+    def gathered(self, values: Tensor) -> Tensor:
+        """Equally long values from each rank of the stage, in the order of their shares. Gradients are summed."""
+        for group in (self._tp, self._cp):
+            values = gather_from_sequence_parallel_region(values, group=group)
+        return values
 
 
 def padded(values: Tensor, length: int, fill: int = 0) -> Tensor:

@@ -8,16 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from relax_core.config import MtpConfig
 from relax_core.interfaces.backend import Backend
 from relax_core.interfaces.loss import AGGREGATIONS, KL_ESTIMATORS, PolicyLoss, PolicySteps, log_ratio
+from relax_core.modeling.mtp import MtpLoss
 from relax_core.ranks import Ranks
 from relax_core.samples import Batch, Sample
 from relax_core.trajectory import Trajectory
 
 
 class Update(ABC):
-    def __init__(self, loss: PolicyLoss) -> None:
+    def __init__(self, loss: PolicyLoss, mtp: MtpConfig | None = None) -> None:
         self.loss, self.aggregation = loss, AGGREGATIONS[loss.aggregation]
+        self.mtp = MtpLoss(mtp or MtpConfig(), self.aggregation)
         self._sums: defaultdict[str, Any] = defaultdict(float)
 
     def backpropagate(self, backend: Backend, groups: Iterable[Sequence[Trajectory]], ranks: Ranks) -> dict[str, float]:
@@ -26,7 +29,7 @@ class Update(ABC):
         sums = ranks.sum({name: float(value) for name, value in self._sums.items()})
         divisor, tokens = max(sums.pop("divisor", 0), 1), max(sums.pop("tokens", 0), 1)
         metrics = {"loss": sums.pop("loss", 0.0) / divisor, "grad_norm": backend.finish_gradient(1 / divisor)}
-        return metrics | {name: total / tokens for name, total in sums.items()}
+        return metrics | {name: total / tokens for name, total in sums.items()} | self.mtp.means(ranks)
 
     @abstractmethod
     def terms(self, outputs: dict[str, Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -40,7 +43,7 @@ class Update(ABC):
         for group in groups:
             samples = [t.sample for t in group if not (self.loss.mask_truncated and t.completion.stop == "length")]
             self._sums["divisor"] += sum(self.aggregation.sample_count(sample.steps) for sample in samples)
-            if needed := [sample for sample in samples if self.has_gradient(sample)]:
+            if needed := [sample for sample in samples if self.mtp.is_on or self.has_gradient(sample)]:
                 spare = None
                 yield needed
             elif spare is not None:
@@ -55,7 +58,7 @@ class Update(ABC):
         self._sums["tokens"] += batch.mask.sum()
         for name, values in logged.items():
             self._sums[name] += (values.detach() * batch.mask).sum()
-        return total
+        return total + self.mtp(outputs, batch)
 
 
 class PolicyUpdate(Update):
