@@ -16,7 +16,7 @@ from relax_core.options import option
 @dataclass
 class ServedSettings:
     model: str = option("???", "A checkpoint folder, or a model's name on the hub or at the engine's URL.")
-    gpus: int | None = option(None, "Its budget, which is divided into servers of engine.gpus_per_server.", at_least=1)
+    gpus: int | None = option(None, "Its budget, which is divided into servers of engine.gpus_each.", at_least=1)
     engine: dict[str, Any] = option({}, "As the section engine. Default: embedded.")
 
 
@@ -71,11 +71,11 @@ class ServedModel:
             raise UserError(message if self.key in message else f"{self.key}: {message}") from error
 
     def _divided(self, gpus: int, engine: str, options: Mapping[str, Any]) -> dict[str, int]:
-        if not hasattr(self.engines, "gpus_per_server"):
+        if not hasattr(self.engines, "gpus_each"):
             raise UserError(f"{self.key}.gpus: the engine {engine} starts no servers, so it takes no budget.")
-        each = self.engines.gpus_per_server or 1
+        each = self.engines.gpus_each or 1
         if gpus % each:
             raise UserError(f"{self.key}.gpus is {gpus}, which does not divide into servers of {each} GPUs.")
         if "servers" in options:
             raise UserError(f"Set {self.key}.gpus or {self.key}.engine.servers, not both.")
-        return {"servers": gpus // each, "gpus_per_server": each}
+        return {"servers": gpus // each, "gpus_each": each}

@@ -16,6 +16,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_each_request_reaches_its_own_model_in_a_run_that_repeats(model, config_file, plain_probabilities, tmp_path):
     pytest.importorskip("relax_fsdp")
     judges = {"quality": {"model": model(1)}, "safety": {"model": model(2)}}
@@ -71,7 +72,7 @@ def test_yaml_reads_yes_and_no_as_booleans_but_they_stay_verdicts(scripted, conf
         assert json.loads(capsys.readouterr().out)["reward/mean"] == pytest.approx(expected)
 
 
-POOL = "judges.a.engine={name: sglang, command: 'true', gpus_per_server: 2}"
+POOL = "judges.a.engine={name: sglang, command: 'true', gpus_each: 2}"
 MISTAKES = {
     "reward.judge=c": "no judge named 'c'",
     "reward.judge=null": "set `judge` to one of: a, b",
@@ -95,13 +96,14 @@ MISTAKES = {
     "judges.a.gpus=2": "the engine embedded starts no servers",
     f"{POOL}|judges.a.gpus=3": "judges.a.gpus is 3, which does not divide into servers of 2 GPUs",
     f"{POOL}|judges.a.gpus=4|judges.a.engine.servers=2": "not both",
-    f"{POOL}|judges.a.gpus=4096": "4096",
+    f"{POOL}|judges.a.gpus=4": "judges.a.engine: server 1 needs 2 GPUs",
 }
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_named_before_any_weights_load(model, config_file, capsys, monkeypatch, mistake):
     monkeypatch.setattr("relax_core.job.Job.load_model", lambda _: pytest.fail("Weights were loaded."))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     judges = {"a": {"model": model(1)}, "b": {"model": model(2)}}
     assert main(["eval", config_file(judges=judges, reward={"name": "judge", "judge": "a"}), *mistake.split("|")]) == 2
     assert MISTAKES[mistake] in capsys.readouterr().err
