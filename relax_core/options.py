@@ -8,6 +8,8 @@ from typing import Any
 
 from relax_core.errors import UserError, suggest
 
+PLAIN_LISTS = (list[str], list[int], list[float], list[str] | None)
+
 
 def option(
     default: Any,
@@ -33,6 +35,9 @@ def check_options(value: Any, key: str = "") -> None:
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             item = getattr(value, field.name)
+            # OmegaConf lets a list or a section pass as an item of any list.
+            if field.type in PLAIN_LISTS and any(isinstance(each, list | dict) for each in item or ()):
+                raise UserError(f"{prefix}{field.name} must be a list of plain values.")
             if item is not None:
                 _check_range(item, prefix + field.name, dict(field.metadata))
                 check_options(item, prefix + field.name)

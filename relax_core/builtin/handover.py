@@ -1,7 +1,7 @@
 """How a trainer's weights reach its engine, and how it takes turns with the services on its GPUs."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from relax_core.interfaces.backend import Backend
 from relax_core.interfaces.engine import Engine, EngineFactory
@@ -17,7 +17,7 @@ class Handover:
         self._sync: WeightSync = job.component("weight_sync", self.engines.default_sync)
         self._sync.check(self.engines)
         self._offloaded = False
-        self._overdue: Callable[[], None] | None = None
+        self._overdue: tuple[Backend, Engine, int] | None = None
 
     @property
     def takes_turns(self) -> bool:
@@ -25,13 +25,8 @@ class Handover:
 
     def push(self, policy: Backend, engine: Engine, version: int) -> None:
         """While the engine is paused. One that has given up its memory gets the weights at its next turn."""
-
-        def overdue() -> None:
-            with engine.paused():
-                self.push(policy, engine, version)
-
         if self._offloaded and engine in self._job.colocated:
-            self._overdue = overdue
+            self._overdue = policy, engine, version
         else:
             self._overdue = None
             self._sync.push(self._sync.source(policy), engine, version)
@@ -42,11 +37,13 @@ class Handover:
         with ExitStack() as stack:
             for backend in backends if self.takes_turns else ():
                 stack.enter_context(backend.offloaded())
-            for service in self._job.colocated:
-                service.onload()
-            self._offloaded = False
-            if self._overdue:
-                self._overdue()
+            # Requests that wait for the engine must not meet its old weights.
+            with self._overdue[1].paused() if self._overdue else nullcontext():
+                for service in self._job.colocated:
+                    service.onload()
+                self._offloaded = False
+                if self._overdue:
+                    self.push(*self._overdue)
             yield
             self.offload()
 

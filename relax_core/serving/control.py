@@ -20,17 +20,16 @@ MODEL_NAME = "default"
 
 @dataclass
 class ScaleOut:
-    model_name: str = MODEL_NAME
+    model_name: str = option(MODEL_NAME, "A run has one model.", choices=[MODEL_NAME])
     num_replicas: int = option(0, "The total to reach.", at_least=0)
     engine_urls: list[str] = option([], "Counts if num_replicas is 0.")
     timeout_secs: float | None = option(None, "How long to wait.", above=0)
 
-    def __post_init__(self) -> None:
-        self.engine_urls = [url.rstrip("/") for url in self.engine_urls]
-        if self.model_name != MODEL_NAME:
-            raise UserError(f"model_name must be {MODEL_NAME!r}.")
+    @property
+    def urls(self) -> list[str]:
         if not all(map(is_address, self.engine_urls)):
             raise UserError("engine_urls must be like http://host:port.")
+        return [url.rstrip("/") for url in self.engine_urls]
 
 
 @dataclass
@@ -81,12 +80,12 @@ class Control:
 
     async def _scale_out(self, request: web.Request) -> web.Response:
         asked = parse_options(ScaleOut, await _body(request))
-        return _receipt(self._scaler.scale_out(asked.num_replicas, asked.engine_urls, asked.timeout_secs))
+        return _receipt(self._scaler.scale_out(asked.num_replicas, asked.urls, asked.timeout_secs))
 
     async def _scale_in(self, request: web.Request) -> web.Response:
         asked = parse_options(ScaleIn, await _body(request))
         seconds = 0 if asked.force else asked.timeout_secs or DRAIN_SECONDS
-        return _receipt(self._scaler.scale_in(asked.num_replicas, asked.engine_urls, seconds, dry_run=asked.dry_run))
+        return _receipt(self._scaler.scale_in(asked.num_replicas, asked.urls, seconds, dry_run=asked.dry_run))
 
     async def _list(self, request: web.Request) -> web.Response:
         found = list(map(self._described, self._operations(request).values()))

@@ -9,7 +9,10 @@ import pytest
 from relax_core.testing.contracts.model import MAX_LENGTH, ModelContract
 from relax_core.testing.tiny import tiny_job
 
+from .support import eventually
+
 ROOT = Path(__file__).parents[2]
+WITH_LORA = "--enable-lora --max-lora-rank 2 --lora-backend torch_native --lora-target-modules all"
 
 
 @pytest.fixture(scope="session")
@@ -28,16 +31,27 @@ def qwen3(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def launched(sglang_command, qwen3):
     job = tiny_job(qwen3)
-    factory = job.build("engine", "sglang", {"command": sglang_command, "servers": 2}, key="engine")
+    factory = job.build("engine", "sglang", {"command": sglang_command, "servers": 2, "args": WITH_LORA}, key="engine")
     with closing(factory.start(job, MAX_LENGTH)) as engine:
         yield engine
 
 
 @pytest.fixture
-def url(launched, monkeypatch):
-    server = launched.fleet.pool.servers[0]
-    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", server.key)
-    return server.url
+def servers(launched, monkeypatch):
+    """Their own pool stops watching them, since it would take another run's pause for a shutdown."""
+    eventually(lambda: launched.census() == (2, 2))
+    servers = list(launched.fleet.pool.servers)
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", servers[0].key)
+    for server in servers:
+        server.loading_weights = True
+    yield servers
+    for server in servers:
+        server.loading_weights = False
+
+
+@pytest.fixture
+def url(servers):
+    return servers[0].url

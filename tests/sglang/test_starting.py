@@ -21,13 +21,17 @@ def sglang_settings(run_settings, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["rollout.top_p=0.9"], "rollout.top_p=1"),
-        (["run.ranks=2"], "one training rank"),
+        (["engine.prefill_servers=1"], "less than engine.servers"),
+        (["engine.servers=2", "engine.max_servers=1"], "less than engine.servers"),
+        (["engine.control=8000"], "like 127.0.0.1:8000"),
+        (["weight_sync.name=adapter"], "needs model.lora.rank"),
+        ([*ATTACHED, "engine.urls=[http://node.invalid:1]", "weight_sync.name=shared"], "on the ranks' machines"),
         (["run.deterministic=true"], "run.deterministic"),
         (["engine.command=no-such-program"], "not a program"),
         (["engine.args=--admin-api-key secret"], "would be saved"),
         (["engine.servers=2", "engine.gpus=[0,1,2]"], "divide evenly"),
         (["engine.urls=[http://127.0.0.1:1]"], "starts no server"),
+        ([*ATTACHED, "engine.urls=[[a]]"], "list of plain values"),
         ([*ATTACHED, "engine.urls=[127.0.0.1]"], "http://host:port"),
         ([*ATTACHED, "engine.urls=['http://me:secret@127.0.0.1:1']"], "holds a login"),
         ([*ATTACHED, "engine.urls=[http://127.0.0.1:1,http://127.0.0.1:1/]"], "twice"),
@@ -48,7 +52,7 @@ def test_attaching_needs_the_key(sglang_settings, capsys, monkeypatch):
     assert "SGLANG_ADMIN_API_KEY" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["files", "broadcast"])
+@pytest.mark.parametrize("name", ["files", "broadcast", "shared", "delta", "adapter"])
 def test_a_strategy_for_servers_needs_them(run_settings, capsys, name):
     assert main(["check", *run_settings, f"weight_sync.name={name}"]) == 2
     assert "needs engine.name=sglang" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The contract of a weight-sync strategy."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from relax_core.interfaces.engine import Engine
 from relax_core.job import Job
-from relax_core.testing.contracts.model import ModelContract, ids_of, requests, sample, versions_of
+from relax_core.testing.contracts.model import MAX_LENGTH, ModelContract, ids_of, requests, sample, versions_of
 
 
 class WeightSyncContract(ModelContract):
@@ -23,6 +24,12 @@ class WeightSyncContract(ModelContract):
         job = super().job_on(checkpoint)
         job.config.engine = dict(self.engine)
         return job
+
+    def running_engine(self, checkpoint: Path | None = None) -> closing[Engine]:
+        job = self.job_on(checkpoint) if checkpoint else self.job
+        (engines := job.component("engine")).prepare(job)
+        self.subject.check(engines)
+        return closing(engines.start(job, MAX_LENGTH))
 
     def push(self, weights: Iterable[tuple[str, Tensor]], engine: Engine, version: int) -> None:
         with engine.paused():

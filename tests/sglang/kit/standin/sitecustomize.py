@@ -11,9 +11,7 @@ import gc
 
 gc.set_threshold(1_000_000)  # Imports take most of a start, and collecting garbage much of that.
 
-ABSENT = {"sgl_kernel", "triton", "torchvision"}
-# SGLang's own modules that run torchvision code as soon as they are imported.
-SKIPPED = {"sglang.srt.multimodal.exact_gpu_image_preprocess"}
+ABSENT = {"sgl_kernel", "triton"}
 
 
 class Missing:
@@ -66,10 +64,10 @@ _real_import = builtins.__import__
 
 
 def _import(name, globals=None, locals=None, fromlist=(), level=0):
+    if (globals or {}).get("__name__") == "torchvision":
+        _real_import("vision_operators")
     if level or not (globals or {}).get("__name__", "").startswith("sglang."):
         return _real_import(name, globals, locals, fromlist, level)
-    if fromlist and name in SKIPPED:
-        return Missing(name)
     root, *parts = name.split(".")
     if root in ABSENT:
         _real_import("seed_hash")  # both adjust torch, once per process
