@@ -20,7 +20,7 @@ from relax_core.stopping import SIGNALS
 from relax_core.storage.runs import working_folder
 
 FRUITLESS_RESTARTS = 3
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.2
 # What the survivors of a failure have to write their shards in.
 GRACE_SECONDS = 30
 # A user's mistake, or a signal that the ranks obeyed.

@@ -42,7 +42,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def plan(self, job: Job) -> list[str]:
-        """Before any weights load: describe where the ranks and `job.demands` go, or raise UserError."""
+        """Asked by every rank, before weights load: describe where they and `job.demands` go, or raise UserError."""
 
     @abstractmethod
     def run(self, config: Config, arguments: Sequence[str]) -> int | None:
@@ -54,7 +54,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def running(self, job: Job, demand: Demand, index: int, program: Program) -> AbstractAsyncContextManager[Running]:
-        """Asked by the first rank: a server's process, for the length of the block. Raise ServerError if it has no room.
+        """Asked by the first rank: a server's process, for the length of the block, or ServerError if it has no room.
 
         An index is asked for again after its server has failed. Those from `demand.servers` on come from scaling out.
         """

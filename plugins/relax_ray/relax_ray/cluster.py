@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import signal
+import socket
 import sys
 import threading
 import time
@@ -107,9 +109,8 @@ def reserve(groups: Sequence[Sequence[Seat]]) -> list[PlacementGroup]:
 
 
 def _join() -> None:
-    # With "local" Ray would start a cluster, and a ray:// client has no node from which to reach the ranks.
-    if (address := os.environ.get("RAY_ADDRESS", "")) == "local" or "://" in address:
-        raise UserError(f"RAY_ADDRESS must be the HOST:PORT of a running cluster's head, not {address}.")
+    if (address := os.environ.get("RAY_ADDRESS") or "auto") != "auto":
+        _require_head(address)
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
@@ -117,8 +118,18 @@ def _join() -> None:
         raise UserError(f"The Ray cluster does not let Relax in. {error}") from None
     except (OSError, ValueError) as error:
         raise UserError(
-            f"launcher.name=ray needs a running Ray cluster that this machine is a node of. {str(error).rstrip('.')}. "
-            "To plan without one, give `relax check` launcher.nodes and launcher.gpus_per_node."
+            "launcher.name=ray needs a running Ray cluster that this machine is a node of. To plan without one, give "
+            f"`relax check` launcher.nodes and launcher.gpus_per_node. Ray says: {error}"
         ) from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Ray's own exits with 15, which would count as a failure.
+
+
+def _require_head(address: str) -> None:
+    # With "local" Ray would start a cluster, and a ray:// client has no node from which to reach the ranks.
+    if not (parts := re.fullmatch(r"([\w.-]+):(\d{1,5})", address)) or int(parts[2]) > 65535:
+        raise UserError(f"RAY_ADDRESS must be the HOST:PORT of a running cluster's head, not {address}.")
+    try:  # Ray itself would go on trying for many minutes.
+        socket.create_connection((parts[1], int(parts[2])), GRANT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"RAY_ADDRESS: no Ray head answers at {address}. {error}") from None

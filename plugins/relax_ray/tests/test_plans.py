@@ -1,5 +1,6 @@
 """What needs no cluster."""
 
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,17 @@ def test_no_address_makes_relax_start_a_cluster(monkeypatch, address):
     monkeypatch.setenv("RAY_ADDRESS", address)
     with pytest.raises(UserError, match="RAY_ADDRESS must be"):
         connect()
+
+
+def test_a_head_that_is_not_there_is_refused_at_once(monkeypatch):
+    from relax_ray.cluster import connect
+
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was called"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(UserError, match="no Ray head answers"):
+            connect()
 
 
 def test_only_a_cluster_on_loopback_may_go_without_a_token(monkeypatch):
