@@ -31,6 +31,7 @@ def describe_options(section: str | None) -> Iterator[str]:
         from relax_core.served import ServedSettings, TeacherSettings
 
         yield from _lines(TeacherSettings if section == "teachers" else ServedSettings, f"{section}.NAME")
+        yield from ["docs/judges.md lists the keys that relax-genrm adds."] if section == "judges" else []
         return
     for name, schema in sections.items():
         if name in HOOKS or name in SERVED:

@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
 from relax_core import RunError, UserError
-from relax_core.serving.sources import is_loopback
+from relax_core.serving.sources import is_address, is_loopback
 from relax_genrm import protocol
 from relax_genrm.instances import default_name
 from relax_genrm.judge import Judge, NoVerdict
@@ -98,7 +98,7 @@ class Service:
             if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
                 raise _Refused(401, protocol.FAILURES[401])
         # Any web page can have a browser post to a loopback address, or point a name of its own at one.
-        elif "Origin" in request.headers or not is_loopback(f"//{request.host}"):
+        elif "Origin" in request.headers or not (is_address(url := f"http://{request.host}") and is_loopback(url)):
             raise _Refused(403, protocol.FAILURES[403])
 
     async def _generate(self, request: web.Request) -> web.Response:
