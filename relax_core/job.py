@@ -84,8 +84,9 @@ class Job:
 
     @property
     def planned_ranks(self) -> int:
-        """How many ranks train. `relax check` runs on one, whatever run.ranks says."""
-        return self.ranks.size if self.ranks.size > 1 else self.config.run.ranks or 1
+        """How many ranks train. `relax check` runs on one, whatever run.ranks says. A command that trains nothing sets 0."""
+        ranks = self.config.run.ranks
+        return self.ranks.size if self.ranks.size > 1 else 1 if ranks is None else ranks
 
     @cached_property
     def backend(self) -> BackendFactory:

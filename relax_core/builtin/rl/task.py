@@ -155,7 +155,9 @@ class RlTrainer(Trainer):
         lr, critic_lr = self._config.lr_at(step), self._config.lr_at(step, self._config.critic.lr)
         updates: list[dict[str, float]] = []
         for minibatch in minibatches:
-            updates.append(PolicyUpdate(self._loss).backpropagate(self._policy, minibatch, self._ranks))
+            updates.append(
+                PolicyUpdate(self._loss, self._config.model.mtp).backpropagate(self._policy, minibatch, self._ranks)
+            )
             if len(updates) == 1:
                 report = summarise(sampled, self._ranks, self._version)
             if self._critic:
