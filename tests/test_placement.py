@@ -122,6 +122,7 @@ def test_the_local_plan_counts_among_the_visible_gpus(monkeypatch):
         "judge: servers on GPUs d",
         "teacher: servers on GPUs a | b, colocated",
     ]
+    assert Local().plan(job_of(demands[2], ranks=0))[0].startswith("teacher: servers on GPUs a | b")
     with pytest.raises(UserError, match="engine: server 1 needs 2 GPUs"):
         Local().plan(job_of(*demands, ranks=3))
     with pytest.raises(UserError, match=r"judge\.gpus has 7"):

@@ -82,7 +82,8 @@ class Local(Launcher):
                 elif names and (demand.devices or demand.gpus_each or demand.colocated):
                     wanted.append((demand, index))
             ranks = int(os.environ.get("LOCAL_WORLD_SIZE", job.planned_ranks))
-            self._seats |= place_servers({HERE: names}, [Seat(HERE, tuple(names[:ranks]))], self._seats, wanted)
+            trainers = [Seat(HERE, tuple(names[:ranks]))] if ranks else []
+            self._seats |= place_servers({HERE: names}, trainers, self._seats, wanted)
 
 
 class _Here:

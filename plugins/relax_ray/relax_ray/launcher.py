@@ -102,5 +102,5 @@ def _described(trainers: Sequence[Seat], servers: Mapping[Slot, Seat]) -> list[s
     pools = Counter((seat.node, demand, len(seat.gpus)) for (demand, _), seat in servers.items())
     for (node, demand, size), count in pools.items():
         pool = f"{counted(count, f'{demand.key} server')} of {counted(size, 'GPU')}"
-        tenants.setdefault(node, []).append(pool + " among the ranks" * demand.colocated)
+        tenants.setdefault(node, []).append(f"{pool} among the ranks" if demand.colocated and trainers else pool)
     return [f"{node}: {', '.join(names)}" for node, names in tenants.items()]
