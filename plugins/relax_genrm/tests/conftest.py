@@ -21,6 +21,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """For a run outside the repository."""
+    for marker in ("slow: takes ten seconds or more", "long: too large for CI"):
+        config.addinivalue_line("markers", marker)
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """The folder of a tiny checkpoint. Each seed is another model."""

@@ -3,10 +3,12 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import tenacity
 from relax_genrm import openai
+from relax_genrm.instances import build_judge, read_judges
 
 from relax_core import RunError, UserError
 
@@ -61,22 +63,23 @@ def test_a_url_that_serves_another_model_is_refused(scripted, judging):
 
 
 def test_requests_move_to_another_replica_and_wait_for_the_last_to_come_back(scripted, judging):
-    def dying(_):
-        first.stop()
+    def answer(index, _):
+        """The replica that is asked first dies of it."""
+        if victims.setdefault("first", index) != index:
+            return {"Yes": 1}
+        replicas[index].stop()
 
-    first, second = scripted(dying), scripted(lambda _: {"Yes": 1})
-    made = judging(with_engine(first, urls=[first.url, second.url]))
+    victims, replicas = {}, [scripted(partial(answer, index)) for index in range(2)]
+    made = judging(with_engine(replicas[0], urls=[replica.url for replica in replicas]))
     assert made.scores("a", "b") == [1, 1]
-    assert first.requests
     assert made.judge.census() == (1, 2)
-    second.stop()
-    threading.Timer(0.5, second.start).start()
+    survivor = replicas[1 - victims["first"]]
+    survivor.stop()
+    threading.Timer(0.5, survivor.start).start()
     assert made.scores("c", "d") == [1, 1]
 
 
 def test_closing_ends_the_requests_that_wait(scripted, job_with, monkeypatch):
-    from relax_genrm.instances import build_judge, read_judges
-
     monkeypatch.setattr(openai, "BACKOFF", tenacity.wait_fixed(60))
     server = scripted(lambda _: 429)
     job = job_with({"only": server.judge})
