@@ -98,6 +98,9 @@ class EmbeddedEngine(Engine):
             raise ValueError(f"The update lacks {len(missing)} weights, such as {next(iter(missing))}.")
         self._version = version
 
+    def census(self) -> tuple[int, int]:
+        return int(self._ended is None), 1
+
     def close(self) -> None:
         with self._changed:
             self._ended = self._ended or RunError("The engine was closed.")
