@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from transformers import AutoModelForCausalLM
 
 from relax_core import RunError
+from relax_core.builtin.hf_model import HfModel
 from relax_core.builtin.rl.buffer import decoded, encoded
 from relax_core.cli import main
 from relax_core.interfaces.engine import Request
@@ -157,6 +158,37 @@ def test_a_run_replays_unless_told_not_to(train, moe):
     replayed, free = (train(*settings, f"model.replay_routing={on}") for on in ("true", "false"))
     assert replayed.metrics[0]["grad_norm"] == pytest.approx(free.metrics[0]["grad_norm"], rel=1e-4)
     assert replayed.metrics[1]["logprob_gap"] < free.metrics[1]["logprob_gap"]
+
+
+@pytest.mark.long
+def test_sharded_ranks_replay_as_one_does(train, moe):
+    settings = [f"model.path={moe}", "rollout.staleness=1", "run.steps=2", "optim.lr=1e-3"]
+    one, two = (train(*settings, ranks=ranks) for ranks in (1, 2))
+    for name in ("grad_norm", "logprob_gap"):
+        assert two.series(name) == pytest.approx(one.series(name), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mixtral", {}),
+        ("gpt_oss", {"num_local_experts": 8, "rope_parameters": None}),
+        ("glm4_moe", {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "moe_intermediate_size": 16}),
+    ],
+)
+def test_other_routers_record_and_replay(tiny, kind, settings):
+    job, ids = replaying(tiny(kind, **settings)), torch.from_numpy(PROMPT).long()[None]
+    network = AutoModelForCausalLM.from_pretrained(job.model_path)
+    expected, routing = (
+        network(ids).logits,
+        Routing(HfModel(network, packs=False, separate_head=False), job.model.experts),
+    )
+    torch.testing.assert_close(network(ids).logits, expected)
+    chosen = routing.chosen().short()
+    routing.replay(chosen, ids)
+    torch.testing.assert_close(network(ids).logits, expected)
+    routing.replay((chosen + 1) % job.model.experts.count, ids)
+    assert (network(ids).logits - expected).abs().max() > 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Multi-token prediction against transformers' `MtpModel`, which is given one sample at a time, cut by hand."""
 
+import json
 import shutil
 from contextlib import ExitStack
 
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.modeling_layers import MtpModel
 
 from relax_core import UserError
+from relax_core.cli import main
 from relax_core.modeling.heads import LogProbHead
 from relax_core.modeling.mtp import MTP_WEIGHTS, MtpLoss
 from relax_core.samples import Sample
@@ -104,7 +106,7 @@ class PlainMtp:
         ("qwen3", "detach_embedding", 1, ""),
         ("qwen3", "detach_backbone repeat", 1, "activation_checkpointing=true"),
         ("llama", "detach_head", 2, "tp=2"),
-        ("qwen3_moe", "", 4, "tp=2 cp=2 ep=2"),
+        ("qwen3_moe", "", 4, "tp=2 cp=2 ep=2 micro_batch_tokens=999"),
         ("llama", "repeat", 4, "pp=2 interleave=2 cp=2"),
         ("llama", "alone", 3, "pp=3"),
         pytest.param("qwen3_moe", "alone repeat", 4, "ep=2 pp=2", marks=pytest.mark.long),
@@ -151,3 +153,51 @@ def test_what_cannot_run_is_refused(tiny, tmp_path):
     (model / MTP_WEIGHTS).write_text("cut short")
     with pytest.raises(UserError, match="does not load"):
         check()
+
+
+def relax(*arguments):
+    assert main([str(argument) for argument in arguments]) == 0
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_a_run_trains_the_depths_alone_resumes_and_exports_them(tiny, settings_of, tmp_path):
+    settings = [*settings_of("sft", tiny()), "task.name=sft", "backend.name=megatron", "task.batch_size=8"]
+    settings += ["model.mtp.depths=2", "model.mtp.alone=true", "eval.holdout=3", "optim.lr=0.01", "checkpoint.every=2"]
+    whole, broken, out = (tmp_path / name for name in ("whole", "broken", "out"))
+
+    def run():
+        for folder, steps in ((whole, 4), (broken, 2), (broken, 4)):
+            relax("train", *settings, f"run.dir={folder}", f"run.steps={steps}")
+        relax("export", broken, out, "--float32")
+
+    on_ranks(1, run)
+    assert {"mtp/loss_1", "mtp/loss_2"} < lines(whole / "metrics.jsonl")[0].keys()
+    before, after = lines(whole / "eval.jsonl")
+    assert after["loss"] == before["loss"]
+    assert all(after[name] < before[name] - 0.1 for name in ("mtp/loss_1", "mtp/loss_2"))
+    for folder in (broken / "model", out):
+        assert (folder / MTP_WEIGHTS).read_bytes() == (whole / "model" / MTP_WEIGHTS).read_bytes()
+        assert (folder / "model.safetensors").read_bytes() == (tiny() / "model.safetensors").read_bytes()
+
+
+def test_in_rl_the_depths_learn_from_replies_that_have_no_advantage(tiny, settings_of, tmp_path):
+    settings = [*settings_of("rl", tiny("qwen3_moe")), "backend.name=megatron", "model.mtp.depths=1", "run.steps=1"]
+    (tmp_path / "odd.py").write_text("def share():\n    return 1\n")
+    on_ranks(1, relax, "train", *settings, f"run.dir={tmp_path}/run")
+    (metrics,) = lines(tmp_path / "run" / "metrics.jsonl")
+    assert metrics["loss"] == 0 and metrics["logprob_gap"] < TOLERANCE
+    assert metrics["mtp/loss_1"] > 1 and metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("task", "backend", "message"),
+    [("dpo", "megatron", "is for the tasks sft and rl, not for dpo"), ("sft", "fsdp", "needs backend.name=megatron")],
+)
+def test_check_refuses_a_task_or_backend_that_would_ignore_it(tiny, settings_of, capsys, task, backend, message):
+    pytest.importorskip(f"relax_{backend}")
+    settings = [*settings_of(task, tiny()), f"task.name={task}", f"backend.name={backend}", "model.mtp.depths=1"]
+    assert main(["check", *settings]) == 2
+    assert message in capsys.readouterr().err

@@ -1,10 +1,16 @@
 """Qwen3-VL against transformers' own forward pass, one unpacked sample at a time."""
 
+import json
+
 import pytest
+import torch
+from PIL import Image
 from relax_megatron.testing import TEMPERATURE, PlainRun, Trainee, on_ranks, plain_inputs
+from safetensors.torch import load_file
 from transformers import AutoModelForMultimodalLM
 
 from relax_core import UserError
+from relax_core.cli import main
 from relax_core.testing.tiny import VOCAB_SIZE, tiny_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("megatron")]
@@ -31,7 +37,7 @@ def with_tower(vl, pictured):
     ("ranks", "settings"),
     [
         pytest.param(1, "", marks=pytest.mark.gpu),
-        (4, "tp=2 cp=2"),
+        (2, "tp=2"),
         (4, "pp=2 activation_checkpointing=true"),
         pytest.param(8, "tp=2 cp=2 pp=2", marks=pytest.mark.long),
     ],
@@ -79,3 +85,23 @@ def test_import_and_export_keep_every_byte(vl, pictured, tmp_path, reads_media):
 def test_what_cannot_run_is_refused(vl, settings, message):
     with pytest.raises(UserError, match=message):
         _ = tiny_job(vl, ["backend.name=megatron", *settings]).backend
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("trains_tower", [False, True])
+def test_rl_on_images_gives_what_it_does_on_fsdp(vl, settings_of, tmp_path, trains_tower):
+    pytest.importorskip("relax_fsdp")
+    settings = [*settings_of("rl", vl), f"bridge.train_towers={trains_tower}", "run.steps=2", "optim.lr=3e-4"]
+    Image.effect_noise((40, 24), 64).save(tmp_path / "noise.png")
+    rows = [{"prompt": f"<image>{n}?", "images": ["noise.png"]} if n % 3 else {"prompt": f"{n}?"} for n in range(10)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def relax(*arguments):
+        assert main(list(arguments)) == 0
+
+    relax("train", *settings, f"run.dir={tmp_path}/fsdp")
+    layout = ["backend.name=megatron", "backend.tp=2", "backend.pp=2"]
+    on_ranks(4, relax, "train", *settings, *layout, f"run.dir={tmp_path}/megatron")
+    on_ranks(1, relax, "export", f"{tmp_path}/megatron", f"{tmp_path}/out", "--float32")
+    expected, *ours = (load_file(tmp_path / x / "model.safetensors") for x in ("fsdp/model", "megatron/model", "out"))
+    torch.testing.assert_close(ours, [expected, expected], atol=1e-4, rtol=0)

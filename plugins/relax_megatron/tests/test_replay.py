@@ -30,7 +30,7 @@ def replayed(tmp_path_factory):
     ("ranks", "settings"),
     [
         pytest.param(1, "", marks=pytest.mark.gpu),
-        (4, "tp=2 cp=2 ep=4"),
+        (4, "tp=2 cp=2 ep=4 micro_batch_tokens=999"),
         (4, "pp=2 interleave=2 ep=2 activation_checkpointing=true"),
         pytest.param(8, "tp=2 cp=2 pp=2 ep=2", marks=pytest.mark.long),
     ],
