@@ -20,19 +20,24 @@ REPLY_SECONDS = 10  # long enough for all requests to be in flight at once
 
 async def simulate(count: int) -> None:
     """Print the URLs of `count` servers, and serve until stdin closes."""
-    answers = {}
+    answers, in_flight, most = {}, 0, 0
 
     async def respond(request: web.Request) -> web.Response:
+        nonlocal in_flight, most
         body, server = await request.read(), request.host
         if request.path == "/generate":
+            size = body.count(b"sampling_seed")
+            most = max(most, in_flight := in_flight + size)
             await asyncio.sleep(REPLY_SECONDS)
-            return web.Response(body=answers[server])
-        if request.path == "/update_weights_from_disk":
-            spans = [{"version": json.loads(body)["weight_version"], "start": 0, "end": REPLY_TOKENS}]
+            in_flight -= size
+            return web.Response(body=b"[%b]" % b",".join([answers[server]] * size))
+        if request.path == "/update_weight_version":
+            spans = [{"version": json.loads(body)["new_version"], "start": 0, "end": REPLY_TOKENS}]
             about = {"output_token_logprobs": [[-1.2345678901234567, 42, None]] * REPLY_TOKENS}
-            answer = {"output_ids": [42] * REPLY_TOKENS, "meta_info": about | {"weight_versions": spans}}
-            answers[server] = json.dumps(answer).encode()
-        return web.json_response({"model_type": "llama", "max_req_len": 1024})
+            about |= {"weight_versions": spans, "finish_reason": {"type": "length"}}
+            answers[server] = json.dumps({"output_ids": [42] * REPLY_TOKENS, "meta_info": about}).encode()
+        loads = [{"num_running_reqs": 0, "num_waiting_reqs": 0}]
+        return web.json_response({"model_type": "llama", "max_req_len": 1024, "loads": loads})
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     await (runner := web.ServerRunner(web.Server(respond))).setup()
@@ -41,6 +46,7 @@ async def simulate(count: int) -> None:
         await web.SockSite(runner, listener, backlog=2048).start()
     print(json.dumps([f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]), flush=True)
     await asyncio.to_thread(sys.stdin.read)
+    print(most)
 
 
 def measure(servers: int, count: int) -> None:
@@ -63,7 +69,17 @@ def measure(servers: int, count: int) -> None:
             started = time.process_time()
             replies = [future.result() for future in engine.submit(requests)]
             milliseconds = 1000 * (time.process_time() - started) / len(replies)
-    print(json.dumps({"servers": servers, "requests": len(replies), "cpu_ms_per_sample": round(milliseconds, 3)}))
+        most = int(simulator.communicate()[0])
+    print(
+        json.dumps(
+            {
+                "servers": servers,
+                "requests": len(replies),
+                "in_flight": most,
+                "cpu_ms_per_sample": round(milliseconds, 3),
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ def _qwen_vl(text: dict[str, Any], vision: dict[str, Any]) -> Recipe:
     tokenizer = _tokenizer(QWEN_VL, QWEN_VL_TOKENS)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "partial_rotary_factor": 1.0}
+    rope["mrope_interleaved"] = True  # transformers assumes it, and SGLang reads it
     config = dict(zip(names, tokenizer.convert_tokens_to_ids(QWEN_VL_TOKENS), strict=True)) | {
         "text_config": COMMON | {"vocab_size": len(tokenizer), "rope_parameters": rope} | text,
         "vision_config": {

@@ -1,7 +1,6 @@
 """Two real servers, which the tests share by attaching to them: each start takes many seconds."""
 
 from contextlib import closing
-from pathlib import Path
 from shlex import quote
 
 import pytest
@@ -9,9 +8,8 @@ import pytest
 from relax_core.testing.contracts.model import MAX_LENGTH, ModelContract
 from relax_core.testing.tiny import tiny_job
 
-from .support import eventually
+from .support import ROOT, eventually
 
-ROOT = Path(__file__).parents[2]
 WITH_LORA = "--enable-lora --max-lora-rank 2 --lora-backend torch_native --lora-target-modules all"
 
 

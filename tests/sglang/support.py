@@ -1,9 +1,11 @@
 import time
+from pathlib import Path
 
 import httpx2
 import psutil
 import pytest
 
+ROOT = Path(__file__).parents[2]
 # One worker starts the servers, and runs all tests that use them.
 ON_SERVERS = [pytest.mark.slow, pytest.mark.xdist_group("sglang")]
 PATIENCE_SECONDS = 300

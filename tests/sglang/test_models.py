@@ -1,6 +1,7 @@
 """Kinds of model and of server that each need servers of their own."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from relax_core.testing.contracts.model import PROMPTS, ModelContract, requests
 from relax_core.testing.routing import plain_experts
 from relax_core.testing.tiny_media import write_tiny_media_model
 
-from .support import PATIENCE_SECONDS
+from .support import PATIENCE_SECONDS, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -57,5 +58,15 @@ def test_the_trainer_sees_the_images_that_the_server_saw(train, sglang_command, 
     run = train(
         f"model.path={model}", "engine.name=sglang", f"engine.command={sglang_command}", "weight_sync.name=shared"
     )
+    assert min(run.series("grad_norm")) > 0
+    assert max(run.series("logprob_gap")) < 1e-4
+
+
+@pytest.mark.long
+def test_prefill_and_decode_on_servers_of_their_own(train, sglang_command, tiny):
+    if subprocess.run([ROOT / ".sglang/bin/python", "-c", "import mooncake.engine"], check=False).returncode:
+        pytest.skip("It needs mooncake-transfer-engine-non-cuda in .sglang, and libibverbs")
+    pool = ["engine.name=sglang", f"engine.command={sglang_command}", "engine.servers=2", "engine.prefill_servers=1"]
+    run = train(f"model.path={tiny('qwen3_moe')}", *pool, "weight_sync.name=broadcast", "rollout.top_p=0.9")
     assert min(run.series("grad_norm")) > 0
     assert max(run.series("logprob_gap")) < 1e-4

@@ -65,7 +65,7 @@ _real_import = builtins.__import__
 
 def _import(name, globals=None, locals=None, fromlist=(), level=0):
     if (globals or {}).get("__name__") == "torchvision":
-        _real_import("vision_operators")
+        _real_import("declared")
     if level or not (globals or {}).get("__name__", "").startswith("sglang."):
         return _real_import(name, globals, locals, fromlist, level)
     root, *parts = name.split(".")
