@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -41,16 +41,20 @@ class Sample:
     @property
     def keys(self) -> np.ndarray:
         """`inputs`, with a hash of each token's experts above the low 32 bits: samples share what is equal here."""
-        inputs = self.inputs
-        return inputs if self.experts is None else self._expert_hashes[: len(inputs)] | inputs.view(np.uint32)
+        return self.inputs if self.experts is None else self._routed_keys
 
     @cached_property
-    def _expert_hashes(self) -> NDArray[np.uint64]:
+    def _routed_keys(self) -> NDArray[np.uint64]:
         assert self.experts is not None
-        rows = np.ascontiguousarray(self.experts).reshape(len(self.experts), -1).view(np.uint8)
-        words = rows.view(f"u{math.gcd(rows.shape[1], 4)}")
-        factors = np.random.PCG64(0).random_raw(words.shape[1])
-        return np.einsum("tw,w->t", words, factors) & np.uint64(0xFFFFFFFF00000000)
+        inputs, rows = self.inputs, np.ascontiguousarray(self.experts).reshape(len(self.experts), -1).view(np.uint8)
+        words = rows[: len(inputs)].view(f"u{math.gcd(rows.shape[1], 4)}")
+        hashes = np.einsum("tw,w->t", words, _factors(words.shape[1]))
+        return hashes & np.uint64(0xFFFFFFFF00000000) | inputs.view(np.uint32)
+
+
+@cache
+def _factors(count: int) -> NDArray[np.uint64]:
+    return np.random.PCG64(0).random_raw(count)
 
 
 @dataclass

@@ -85,7 +85,7 @@ class Qwen3VlStage(Stage):
 
 
 def _frames_of(media: MediaInputs) -> list[Frame]:
-    frames = []
+    frames: list[Frame] = []
     for part, features in zip(media.parts, media.features, strict=True):
         (patches,) = (tensor for name, tensor in features.items() if name.startswith("pixel_values"))
         (grids,) = (array.tolist() for name, array in part.features.items() if name.endswith("grid_thw"))
