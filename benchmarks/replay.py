@@ -26,7 +26,7 @@ from relax_core.testing.tiny import VOCAB_SIZE, write_tiny_model
 from relax_core.trajectory import Trajectory, Verdict, share_history
 
 ON_GPU = torch.cuda.is_available()
-PROMPTS, GROUP, TOKENS, ROUNDS = (32, 8, 256, 7) if ON_GPU else (2, 8, 32, 9)
+PROMPTS, GROUP, TOKENS, ROUNDS = (32, 8, 256, 13) if ON_GPU else (2, 8, 32, 9)
 WIDTH = 1024 if ON_GPU else 256
 SHAPE = {
     "hidden_size": WIDTH, "moe_intermediate_size": WIDTH // 2, "num_hidden_layers": 6, "num_attention_heads": 16,

@@ -48,7 +48,7 @@ class Sample:
         assert self.experts is not None
         inputs, rows = self.inputs, np.ascontiguousarray(self.experts).reshape(len(self.experts), -1).view(np.uint8)
         words = rows[: len(inputs)].view(f"u{math.gcd(rows.shape[1], 4)}")
-        hashes = np.einsum("tw,w->t", words, _factors(words.shape[1]))
+        hashes = words.astype(np.uint64) @ _factors(words.shape[1])
         return hashes & np.uint64(0xFFFFFFFF00000000) | inputs.view(np.uint32)
 
 

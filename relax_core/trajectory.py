@@ -48,9 +48,9 @@ def share_history(trajectories: Sequence[Trajectory]) -> None:
     """
     for earlier, later in pairwise(trajectories):
         first, second = earlier.sample, later.sample
-        if first.experts is not None and second.experts is not None:
-            shared = common_prefix(first.inputs, second.inputs[: second.trained.argmax() - 1])
-            if not np.array_equal(first.experts[:shared], second.experts[:shared]):
-                later.sample = replace(
-                    second, experts=np.concatenate([first.experts[:shared], second.experts[shared:]])
-                )
+        if first.experts is None or second.experts is None:
+            continue
+        context = second.trained.argmax() - 1
+        if first.experts[:context].tobytes() != second.experts[:context].tobytes():
+            shared = common_prefix(first.inputs, second.inputs[:context])
+            later.sample = replace(second, experts=np.concatenate([first.experts[:shared], second.experts[shared:]]))

@@ -77,12 +77,14 @@ class MicroBatch:
 
 def experts_along(samples: Sequence[Sample], paths: Sequence[np.ndarray], tokens: int) -> NDArray[np.int16] | None:
     """The samples' experts at their `paths`, as [tokens, MoE layers, top_k]. Elsewhere -1: the router chooses."""
-    laid_out = None
-    for sample, path in zip(samples, paths, strict=True):
-        if sample.experts is not None:
-            laid_out = np.full((tokens, *sample.experts.shape[1:]), -1, np.int16) if laid_out is None else laid_out
-            shared = np.count_nonzero(laid_out[path, 0, 0] >= 0)
-            laid_out[path[shared:]] = sample.experts[shared : len(path)]
+    routed = [(path, s.experts) for s, path in zip(samples, paths, strict=True) if s.experts is not None and len(path)]
+    if not routed:
+        return None
+    laid_out, done = np.full((tokens, *routed[0][1].shape[1:]), -1, np.int16), 0
+    # In this order, what a sample does not share with an earlier one is a single run.
+    for path, experts in sorted(routed, key=lambda pair: pair[0][-1]):
+        new, done = experts[path.searchsorted(done) : len(path)], path[-1] + 1
+        laid_out[done - len(new) : done] = new
     return laid_out
 
 

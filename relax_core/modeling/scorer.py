@@ -27,7 +27,8 @@ class Scorer(nn.Module):
         else:
             hidden = self.model.unpacked_hidden(inputs.ids).flatten(0, 1)
         outputs = self.head(take(hidden, inputs.rows), inputs.targets)
-        return {name: take(values, inputs.layout) for name, values in outputs.items()}
+        # Cloned, since FSDP warns of an output that is a view.
+        return {name: take(values, inputs.layout).clone() for name, values in outputs.items()}
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

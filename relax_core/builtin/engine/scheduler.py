@@ -3,10 +3,10 @@
 from collections import deque
 
 import numpy as np
-from torch import Tensor
 
 from relax_core import RunError
 from relax_core.builtin.engine.cache import SCRATCH_CELL, KvCache
+from relax_core.builtin.engine.experts import CellExperts
 from relax_core.builtin.engine.runner import Runner
 from relax_core.builtin.engine.sequence import Sequence
 from relax_core.modeling.attention import pack
@@ -22,8 +22,7 @@ class PagedScheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._crowded = False
-        # Read after the next decode, which waits for the device anyway.
-        self._prefilled: list[tuple[list[Sequence], list[np.ndarray], Tensor]] = []
+        self._experts = CellExperts(runner.routing, cache) if runner.routing else None
 
     def add(self, sequences: list[Sequence]) -> None:
         self._waiting += sequences
@@ -34,17 +33,17 @@ class PagedScheduler:
     def advance(self, version: int) -> list[Sequence]:
         while not self._crowded and (admitted := self._admit()):
             self._prefill(admitted)
-        steps = self._reserve_steps()
+        cells = self._reserve_steps()
+        steps = cells.shape[1]
         tokens, logprobs, experts = self._runner.decode(self._running, steps)
-        self._note_prefilled_experts()
+        if self._experts:
+            self._experts.note_decoded(cells, experts)
         finished = []
         for row, sequence in enumerate(self._running):
             first = sequence.length - 1
             sequence.extend(tokens[row], logprobs[row], version)
-            if experts is not None:
-                sequence.note_experts(experts[row].copy(), first)  # A view would keep the whole batch's.
             if sequence.finished:
-                self._cache.release(sequence.cells[: first + steps])
+                self._release(sequence, first + steps)
                 finished.append(sequence)
         if finished:
             self._running = [sequence for sequence in self._running if not sequence.finished]
@@ -75,19 +74,16 @@ class PagedScheduler:
             self._cache.hold(cells[path])
         media = MediaLayout.of([sequence.request.media for sequence in sequences], forest.paths, forest.positions)
         self._runner.prefill(forest, attention, cells, media)
-        if routing := self._runner.routing:
-            self._prefilled.append((sequences, forest.paths, routing.chosen().to("cpu", non_blocking=True)))
+        if self._experts:
+            self._experts.note_prefilled(cells)
         self._running += sequences
 
-    def _note_prefilled_experts(self) -> None:
-        for sequences, paths, experts in self._prefilled:
-            # Paths that end alike are the same, and share one array.
-            along = {end: experts.numpy()[path] for end, path in {path[-1:].tobytes(): path for path in paths}.items()}
-            for sequence, path in zip(sequences, paths, strict=True):
-                sequence.note_experts(along[path[-1:].tobytes()], 0)
-        self._prefilled.clear()
+    def _release(self, sequence: Sequence, held: int) -> None:
+        if self._experts:
+            sequence.note_experts(self._experts.at(sequence.cells[: sequence.length - 1]), 0)
+        self._cache.release(sequence.cells[:held])
 
-    def _reserve_steps(self) -> int:
+    def _reserve_steps(self) -> np.ndarray:
         """Give each running sequence cells for the next steps. The newest give way, and are recomputed later."""
         while self._running:
             steps = min(self._runner.burst, *(sequence.room for sequence in self._running))
@@ -96,9 +92,9 @@ class PagedScheduler:
                 self._cache.hold(cells)
                 for sequence, its_cells in zip(self._running, cells.reshape(-1, steps), strict=True):
                     sequence.cells[sequence.length - 1 :][:steps] = its_cells
-                return steps
+                return cells.reshape(-1, steps)
             newest = self._running.pop()
-            self._cache.release(newest.cells[: newest.length - 1])
+            self._release(newest, newest.length - 1)
             self._waiting.appendleft(newest)
             self._crowded = True
         raise RunError("There is no memory left to sample even one reply. Lower backend.micro_batch_tokens.")
