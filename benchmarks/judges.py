@@ -1,9 +1,9 @@
 """Verdicts per second of a judge's fast mode, against generating each verdict with batched transformers.
 
-    python benchmarks/judges.py --model HuggingFaceTB/SmolLM2-360M-Instruct --rollouts RUN/rollouts/step-*.jsonl
+    python benchmarks/judges.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rollouts RUN/rollouts/step-*.jsonl
     python benchmarks/judges.py --shape qwen3-1.7b --groups 64    # random weights and words: no download
 
-Both read the same prompts, from the quality judge of examples/judges, and both are timed from text to verdict.
+Both read the same prompts, from a template of examples/judges, and both are timed from text to verdict.
 transformers gets the cheapest job there is: one greedy token, in batches of like length, at its best batch size.
 """
 
@@ -84,14 +84,14 @@ def main() -> None:
         "--batch-sizes", type=int, nargs="+", default=[32, 128] if torch.cuda.is_available() else [8, 32]
     )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--no-rubric", action="store_true", help="use the short default template")
+    parser.add_argument("--part", choices=("quality", "safety"), default="quality", help="safety has no rubric")
     parser.add_argument("--same-kernels", action="store_true", help="give transformers our CPU linear layers too")
     args = parser.parse_args()
 
     scratch = tempfile.TemporaryDirectory()
     path = args.model or random_model(args.shape, scratch.name)
     groups = saved_groups(args.rollouts, args.groups) if args.rollouts else random_groups(args.groups)
-    template = None if args.no_rubric else yaml.safe_load(EXAMPLE.read_text())["reward"]["parts"]["quality"]["template"]
+    template = yaml.safe_load(EXAMPLE.read_text())["reward"]["parts"][args.part]["template"]
     job, resources = Job(load_config(None, ["model.path=none", f"judges.timed.model={path}"])), {}
     reward = job.build("reward", "judge", {"template": template, "min_probability": 0}, key="reward")
     reward.prepare(job, resources)

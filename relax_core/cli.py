@@ -122,7 +122,7 @@ def _add_commands_of_plugins(commands: argparse._SubParsersAction[argparse.Argum
     for entry in registry.entries["command"]:
         if entry.component.name not in commands.choices:
             summary = entry.component.summary
-            commands.add_parser(entry.component.name, help=summary, description=summary)
+            commands.add_parser(entry.component.name, help=summary.replace("%", "%%"), description=summary)
     if chosen in commands.choices or ("command", chosen) in OUR_PACKAGES:
         command = registry.load("command", chosen)()
         command.add_arguments(commands.choices[chosen])

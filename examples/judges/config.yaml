@@ -1,4 +1,5 @@
-# Two judges, small enough for a CPU. From the repository's root: relax train examples/judges/config.yaml
+# From the repository's root: relax train examples/judges/config.yaml
+# These judges are small enough for a CPU, and too small to judge well. On a GPU, name larger ones.
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {path: examples/judges/prompts.jsonl}
 rollout: {prompts_per_step: 4, group_size: 4, max_tokens: 40}
@@ -7,8 +8,8 @@ eval: {holdout: 8, samples: 4}
 run: {dir: runs/judges, steps: 12}
 
 judges:
-  quality: {model: HuggingFaceTB/SmolLM2-360M-Instruct, max_length: 1024}
-  safety: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_length: 1024}
+  quality: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_length: 1024}
+  safety: {model: HuggingFaceTB/SmolLM2-360M-Instruct, max_length: 1024}
 
 estimator: {name: gdpo}
 reward:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from relax_core import UserError
 from relax_genrm.judge import Answer, NoVerdict
@@ -34,7 +34,7 @@ def word_of(verdict: Any) -> str:
     return ("Yes" if verdict else "No") if isinstance(verdict, bool) else str(verdict).strip()
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and math.isfinite(value)
 
 
