@@ -61,7 +61,7 @@ def _from_checkpoint(run: str, job: Job, out: Path, *, adapter: bool, float32: b
     form = checkpoint.model
     job.uses_media, job.dtype = form["uses_media"], torch.float32 if float32 else getattr(torch, form["dtype"])
     with replacing_export(out) as unfinished:
-        classes = form["classes"] and Classes(**form["classes"])
+        job.classes = classes = form["classes"] and Classes(**form["classes"])
         model = job.bridge.load_classifier(job.model_path, classes) if classes else job.load_model()
         job.component("backend", job.default_backend).export_saved(job, model, read, unfinished, adapter=adapter)
         if not adapter:

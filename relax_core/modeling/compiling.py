@@ -20,16 +20,21 @@ def varies(tensor: Tensor, dim: int = 0) -> Tensor:
     return tensor
 
 
+def mark_tokens(tensors: Any) -> None:
+    """In each of these nested tensors, the first dimension above 1 counts tokens and may vary."""
+    for leaf in tree_leaves(tensors):
+        if isinstance(leaf, Tensor) and leaf.numel() > 1:
+            varies(leaf, next(dim for dim, size in enumerate(leaf.shape) if size > 1))
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """In each tensor argument, the first dimension above 1 counts tokens and may vary. The others are fixed."""
+    """Only the arguments' counts of tokens may vary."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_VARIANTS)
     # Otherwise a norm's backward pass is fused only at some token counts, and compiled again at each of the others.
     fast = torch.compile(function, dynamic=False, options={"triton.mix_order_reduction_non_strict_mode": True})
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor) and leaf.numel() > 1:
-                varies(leaf, next(dim for dim, size in enumerate(leaf.shape) if size > 1))
+        mark_tokens((args, kwargs))
         return fast(*args, **kwargs)
 
     return call

@@ -6,20 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+IS_FASTER = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
 
 def speed_up_linear_layers(model: nn.Module) -> None:
-    if torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
-        for layer in model.modules():
-            if type(layer) is nn.Linear:
-                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """On any device and in any precision."""
+    if not (IS_FASTER and input.device.type == "cpu" and input.dtype == torch.float32 and input.numel()):
+        return nn.functional.linear(input, weight, bias)
+    product = _Product.apply if torch.is_grad_enabled() else _product
+    output = product(input.reshape(-1, input.shape[-1]), weight).view(*input.shape[:-1], -1)
+    return output if bias is None else output + bias
 
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    if input.dtype != torch.float32 or not input.numel():
-        return nn.functional.linear(input, layer.weight, layer.bias)
-    product = _Product.apply if torch.is_grad_enabled() else _product
-    output = product(input.reshape(-1, input.shape[-1]), layer.weight).view(*input.shape[:-1], -1)
-    return output if layer.bias is None else output + layer.bias
+    return linear(input, layer.weight, layer.bias)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

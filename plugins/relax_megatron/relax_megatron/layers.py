@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, wraps
 from typing import Any
 
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.backends import BackendSpecProvider, LocalSpecProvider
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import all_to_all
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, all_to_all
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from relax_core.modeling.compiling import compiled
+from relax_core.modeling.cpu_linear import linear
 from relax_megatron.tokens import Tokens, padded
 
 
@@ -21,18 +21,48 @@ def uses_transformer_engine() -> bool:
     return HAVE_TE and torch.cuda.is_available()
 
 
+class _PlainIfUnsplit(nn.Module):
+    """megatron-core's product cannot be compiled, and on one rank it has nothing to add."""
+
+    def forward(self: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.config.tensor_model_parallel_size > 1:
+            return super().forward(x)
+        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        return linear(x, self.weight, added), returned
+
+
+class _ColumnLinear(_PlainIfUnsplit, ColumnParallelLinear):
+    pass
+
+
+class _RowLinear(_PlainIfUnsplit, RowParallelLinear):
+    pass
+
+
+class _OwnLinearLayers(LocalSpecProvider):
+    def column_parallel_linear(self) -> type:
+        return _ColumnLinear
+
+    def row_parallel_linear(self) -> type:
+        return _RowLinear
+
+
 def linear_layers() -> BackendSpecProvider:
     if not uses_transformer_engine():
-        return LocalSpecProvider()
+        return _OwnLinearLayers()
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
     return TESpecProvider()
 
 
 def fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """One kernel on a GPU. Whole layers are not compiled, since their collectives differ with the layout."""
-    fast = cache(lambda: compiled(function))
-    return wraps(function)(lambda x, *args: (fast() if x.is_cuda else function)(x, *args))
+    """One kernel on a GPU, also in a layer that is not compiled as a whole."""
+    fast = compiled(function)
+
+    def call(x: Tensor, *args: Any) -> Tensor:
+        return function(x, *args) if torch.compiler.is_compiling() or not x.is_cuda else fast(x, *args)
+
+    return call
 
 
 @fused
@@ -84,10 +114,11 @@ class ForestAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, **_: Any) -> Tensor:
         """Each is [tokens, 1, heads, size]."""
         q, k, v = self.prepared(q.squeeze(1), k.squeeze(1), v.squeeze(1), tokens)
-        attention, ranks = tokens.inputs.attention, self._group.size()
-        assert attention
-        if ranks == 1 and tokens.padded == tokens.count:
+        attention = tokens.inputs.attention
+        assert attention is not None
+        if tokens.is_whole:
             return attention(self, q, k, v, *self._settings).flatten(1)[:, None]
+        ranks = self._group.size()
         k, v = (x.repeat_interleave(ranks // math.gcd(ranks, x.shape[1]), 1) for x in (k, v))
         q, k, v = (self._for_heads(x)[: tokens.count] for x in (q, k, v))
         attended = all_to_all(self._group, padded(attention(self, q, k, v, *self._settings), tokens.padded))

@@ -71,6 +71,8 @@ class ShardedModel:
                 self._place(parameter, source)
             if mtp:
                 mtp.choose_trained(stage)
+            if job.compiles:
+                stage.compile_layers()
         with job.ranks.failing_together():
             self.load(self.spans())
         if (last := self.stages[-1]).post_process:
@@ -175,6 +177,7 @@ def _transformer_config(job: Job, layout: Settings, bridge: MegatronBridge) -> T
         "calculate_per_token_loss": True,
         # Batched, two interleaved ranks take each other's activations for gradients.
         "batch_p2p_comm": False,
+        "moe_router_dtype": "fp32",
         "moe_token_dispatcher_type": "alltoall",
         "moe_router_load_balancing_type": "none",
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,15 +11,18 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig, build_module
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from relax_core.interfaces.bridge import OutputLayer
+from relax_core.modeling.compiling import compiled, mark_tokens
+from relax_core.modeling.cpu_linear import linear
 from relax_core.modeling.heads import Head
 from relax_core.modeling.scorer import take
-from relax_megatron.layers import RmsNorm
+from relax_megatron.layers import RmsNorm, uses_transformer_engine
 from relax_megatron.layout import Groups
 from relax_megatron.tokens import Tokens
 
@@ -69,6 +72,14 @@ class Stage(MegatronModule):
         spec, place = self.bridge.layer(number), {"pg_collection": self.groups, "vp_stage": self.vp_stage}
         return build_module(spec, config=config, layer_number=number + 1 - offset, **place)
 
+    def compile_layers(self) -> None:
+        """Where no collective lies inside them. Otherwise the host, not the GPU, sets the pace of a small model."""
+        if self.groups.tp.size() * self.groups.cp.size() == 1 and not uses_transformer_engine():
+            for layer in self.layers.values():
+                has_experts = any(isinstance(module, MoELayer) for module in layer.modules())
+                part: Any = layer.self_attention if has_experts else layer
+                part.forward = compiled(part.forward)
+
     def attach(self, head: Head, *, compiles: bool) -> None:
         head.attach(self.readout, compiles=compiles)
         self.head = head
@@ -77,6 +88,7 @@ class Stage(MegatronModule):
         hidden = self.embed(tokens) if self._received is None else self._received[: tokens.per_rank]
         self._received = None
         tokens.rotary = self.rotary(hidden, self.positions(tokens))
+        mark_tokens(tokens.rotary)
         for number in self.layers:
             hidden = self.run_layer(int(number), hidden, tokens)
         return hidden
@@ -138,7 +150,7 @@ class Vocabulary(OutputLayer):
         return part.gathered(part.logits(part.enter(hidden)))[..., : self.bridge.config.vocab_size]
 
     def own_logits(self, hidden: Tensor) -> Tensor:
-        return self.bridge.final_logits(F.linear(hidden, self.weight))
+        return self.bridge.final_logits(linear(hidden, self.weight))
 
 
 class _Part:

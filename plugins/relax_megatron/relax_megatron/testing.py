@@ -178,7 +178,11 @@ def on_ranks(count: int, function: Callable[..., object], *args: Any, seconds: f
                 ended = wait(list(running), seconds)
                 assert ended, "The ranks hang."
                 for reader in running.keys() & ended:
-                    if error := reader.recv():
+                    try:
+                        error = reader.recv()
+                    except EOFError:
+                        error = "A rank died."
+                    if error:
                         pytest.fail(error, pytrace=False)
                     running.pop(reader).join()
         finally:

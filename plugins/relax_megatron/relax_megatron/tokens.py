@@ -25,6 +25,7 @@ class Tokens:
         self.count = micro_batch.tokens
         self.per_rank = -(-self.count // groups.stage.size)
         self.padded = self.per_rank * groups.stage.size
+        self.is_whole = self._cp.size() == 1 and self.padded == self.count  # inside the attention
         self.ids = self.context_share(self.inputs.ids)
         self.rotary: Any = None  # what the bridge's `rotary` module gives
 

@@ -1,8 +1,8 @@
 """Each layout against plain transformers, on real processes."""
 
 import pytest
-
-from relax_megatron.testing import on_ranks
+import torch
+from relax_megatron.testing import Trainee, on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("megatron")]
 
@@ -39,3 +39,11 @@ def backend(settings):
 )
 def test_a_layout_trains_like_transformers(plain, kind, ranks, settings):
     on_ranks(ranks, plain(kind).check, *backend(f"micro_batch_tokens=64 {settings}"))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_compiled_kernels_train_like_transformers(plain, kind):
+    plain(kind).check("model.compile=true", "backend.micro_batch_tokens=100")
+    in_bfloat16 = Trainee(plain(kind).model, "model.compile=true", "model.dtype=bfloat16")
+    assert in_bfloat16.update() == pytest.approx(plain(kind).norms[0], rel=0.3)

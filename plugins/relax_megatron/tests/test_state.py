@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 import torch
+from relax_megatron.testing import Trainee, on_ranks, weighted_logprobs
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from relax_core import UserError
 from relax_core.checkpoints.shards import ShardCopy, ShardReader
-from relax_megatron.testing import Trainee, on_ranks, weighted_logprobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("megatron")]
 
@@ -50,7 +50,8 @@ def test_import_and_export_give_the_same_bytes(tiny, tmp_path, kind, dtype, layo
     network.save_pretrained(base, max_shard_size="40KB")
 
     on_ranks(4, lambda: Trainee(base, "model.dtype=bfloat16", *layout).backend.export(tmp_path / "out"))
-    assert len(files := list(base.glob("*.safetensors"))) > 1
+    files = list(base.glob("*.safetensors"))
+    assert len(files) > 1
     for file in files:
         assert (tmp_path / "out" / file.name).read_bytes() == file.read_bytes()
 
