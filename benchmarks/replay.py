@@ -1,15 +1,15 @@
 """Time sampling and training with and without routing replay, in turns, and print one line of JSON.
 
-python replay.py [key=value ...]
+python replay.py [--wide] [--profile] [key=value ...]
 
 The model is a random mixture of experts with a byte vocabulary. A real one does more other work for each choice.
 """
 
+import argparse
 import json
-import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -33,12 +33,16 @@ SHAPE = {
     "num_key_value_heads": 4, "head_dim": WIDTH // 8, "num_experts": 64 if ON_GPU else 16, "num_experts_per_tok": 8,
     "norm_topk_prob": True, "initializer_range": 0.02,
 }  # fmt: skip
+WIDE = {
+    "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 32,
+    "num_experts": 128, "dtype": "bfloat16",
+}  # fmt: skip
 
 
 class Side:
-    def __init__(self, model: Path, replays: bool) -> None:
+    def __init__(self, model: Path, overrides: list[str], *, replays: bool) -> None:
         settings = [f"model.path={model}", "backend.micro_batch_tokens=16384", "engine.max_batch=256"]
-        job = Job(load_config(None, [*settings, "engine.cache_tokens=100000", *sys.argv[1:]]))
+        job = Job(load_config(None, [*settings, "engine.cache_tokens=100000", *overrides]))
         job.replays_routing = replays
         self.backend = job.backend.start(job, LogProbHead(VOCAB_SIZE))
         self.engine = job.component("engine", "embedded").start(job, 2 * TOKENS)
@@ -68,21 +72,47 @@ class Side:
             self.seconds[phase].append(took)
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        with torch.device("cuda" if ON_GPU else "cpu"):
-            model = write_tiny_model(Path(folder), "qwen3_moe", **SHAPE)
-        plain, replaying = Side(model, False), Side(model, True)
-        with closing(plain.engine), closing(replaying.engine):
-            for seed in range(1 + ROUNDS):
-                for side in (plain, replaying)[:: (-1) ** seed]:
-                    side.step(np.random.default_rng(seed).integers(0, VOCAB_SIZE, (PROMPTS, TOKENS), np.int32))
+def print_costs(plain: Side, replaying: Side) -> None:
+    """The first step is the warm-up."""
     figures = {}
     for phase in plain.seconds:
         without, with_ = plain.seconds[phase][1:], replaying.seconds[phase][1:]
         costs = [round(100 * (b / a - 1), 2) for a, b in zip(without, with_, strict=True)]
         figures[phase] = {"s": round(median(without), 3), "percent": median(costs), "range": [min(costs), max(costs)]}
-    print(json.dumps(figures))
+    print(json.dumps(figures), flush=True)
+
+
+def print_kernels(plain: Side, replaying: Side, prompts: np.ndarray) -> None:
+    """The GPU's time in one step of each, and the kernels that differ most."""
+    times: list[Counter[str]] = []
+    for side in (plain, replaying):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            side.step(prompts)
+        times.append(Counter({event.key: event.self_device_time_total / 1e3 for event in profile.key_averages()}))
+    print(f"GPU time: {times[0].total():.1f} ms without replay, {times[1].total():.1f} ms with it")
+    times[1].subtract(times[0])
+    for name, more in sorted(times[1].items(), key=lambda item: -abs(item[1]))[:14]:
+        print(f"{more:+7.2f} ms  {name[:100]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--wide", action="store_true", help="four of Qwen3-30B-A3B's layers; needs 130 GB")
+    parser.add_argument("--profile", action="store_true", help="then say where the GPU's extra time goes")
+    parser.add_argument("overrides", nargs="*")
+    args = parser.parse_args()
+    steps = np.random.default_rng(0).integers(0, VOCAB_SIZE, (1 + ROUNDS, PROMPTS, TOKENS), np.int32)
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.device("cuda" if ON_GPU else "cpu"):
+            model = write_tiny_model(Path(folder), "qwen3_moe", **SHAPE | (WIDE if args.wide else {}))
+        plain, replaying = (Side(model, args.overrides, replays=replays) for replays in (False, True))
+    with closing(plain.engine), closing(replaying.engine):
+        for number, prompts in enumerate(steps):
+            for side in (plain, replaying)[:: (-1) ** number]:
+                side.step(prompts)
+        print_costs(plain, replaying)
+        if args.profile:
+            print_kernels(plain, replaying, steps[0])
 
 
 if __name__ == "__main__":

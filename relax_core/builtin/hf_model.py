@@ -1,6 +1,7 @@
 """A transformers causal LM, run through its own layers with the attention swapped."""
 
 import inspect
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ def _swapped_attention(
 
 
 AttentionInterface.register(SWAPPED, _swapped_attention)
+# transformers' experts look up torch's version through a cache, which the compiler may safely trace past.
+warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`-wrapped function at 'moe.py")
 
 
 class HfModel(LanguageModel):
