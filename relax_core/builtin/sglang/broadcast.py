@@ -180,7 +180,7 @@ BACKENDS = {"cpu": ("gloo", _gloo), "cuda": ("nccl", _nccl)}
 
 async def _together(crew: Crew, theirs: Step, ours: Callable[[], None]) -> None:
     """A collective call. If one server fails, the others would wait for it for good, so they all leave the pool."""
-    lost = [server.lost for server in crew.servers]
+    lost: list[asyncio.Future[Any]] = [server.lost for server in crew.servers]
     both = asyncio.gather(crew.each(theirs), _in_thread(ours))
     await asyncio.wait([both, *lost], return_when=asyncio.FIRST_COMPLETED)
     if failure := next((each.result() for each in lost if each.done()), None) or both.exception():
@@ -195,7 +195,8 @@ def _in_thread(call: Callable[[], None]) -> "asyncio.Future[None]":
 
     def run() -> None:
         try:
-            future.set_result(call())
+            call()
+            future.set_result(None)
         except Exception as error:
             future.set_exception(error)
 
