@@ -84,7 +84,7 @@ class Job:
 
     @property
     def planned_ranks(self) -> int:
-        """How many ranks train. `relax check` runs on one, whatever run.ranks says. A command that trains nothing sets 0."""
+        """How many ranks train. `relax check` runs on one, whatever run.ranks says. `relax serve` has none."""
         ranks = self.config.run.ranks
         return self.ranks.size if self.ranks.size > 1 else 1 if ranks is None else ranks
 

@@ -237,3 +237,13 @@ async def test_another_rank_moves_its_requests_off_a_server_that_the_first_has_l
     assert await work == "finished"
     assert [server.served for server in mirror.servers] == [1]
     await mirror.close()
+
+
+@in_cluster
+async def test_a_server_of_another_role_does_not_join(cluster):
+    async def admit(server):
+        server.role = "prefill"
+
+    cluster.admit = admit
+    assert "role" in (await cluster.reaches(await cluster.scale("out", num_replicas=2), "FAILED"))["error_message"]
+    assert cluster.pool.is_staffed

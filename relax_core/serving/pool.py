@@ -54,6 +54,7 @@ class Crew:
 
     def dismiss(self, why: ServerError) -> None:
         for server in self.servers:
+            self.failures.append(why)
             self._router.drop(server, why)
 
 
@@ -95,7 +96,7 @@ class Pool(Router):
         self.key, self._steward, self._load_seconds = key, steward, load_seconds
         self.members: list[Member] = []
         self._ids = count()
-        self._claimed = self._frozen = False
+        self._claimed = self._frozen = self._has_started = False
 
     async def start(self, sources: Iterable[Source]) -> None:
         """Start all servers at once. If one cannot, that is taken for a mistake in the config."""
@@ -103,6 +104,7 @@ class Pool(Router):
         for joined in asyncio.as_completed([self.add(source).joined for source in sources]):
             if error := await joined:
                 raise error if not isinstance(error, ServerError) else self._did_not_start(error)
+        self._has_started = True
         self.release()
 
     def add(self, source: Source) -> Member:
@@ -134,7 +136,9 @@ class Pool(Router):
     async def freeze(self) -> None:
         """Until `thaw`, no server starts: its memory is somebody else's."""
         self._frozen = True
-        await self.until(lambda: all(member.state in ("PENDING", "ACTIVE", "FAILED") for member in self.members))
+        await self.until(
+            lambda: all(each.state in ("PENDING", "FAILED") or each.server in self.servers for each in self.members)
+        )
 
     def thaw(self) -> None:
         self._frozen = False
@@ -177,6 +181,8 @@ class Pool(Router):
         try:
             self._enter(member, "HEALTH_CHECKING")
             await self._steward.admit(server)
+            if self._has_started and server.role not in self.roles:
+                raise UserError(f"{self.key}: {server.url} has the role {server.role!r}, unlike the pool's servers.")
             await self.until(lambda: not self._claimed)
             self._enter(member, "WEIGHT_SYNCING")
             await self._steward.equip(Crew(self, [server], self._load_seconds))

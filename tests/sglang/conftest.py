@@ -39,15 +39,13 @@ def launched(sglang_command, qwen3):
 
 @pytest.fixture
 def servers(launched, monkeypatch):
-    """Their own pool stops watching them, since it would take another run's pause for a shutdown."""
+    """Their own pool stops watching them, since it would reject another run's weights and pauses."""
     eventually(lambda: launched.census() == (2, 2))
     servers = list(launched.fleet.pool.servers)
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", servers[0].key)
     for server in servers:
         server.loading_weights = True
-    yield servers
-    for server in servers:
-        server.loading_weights = False
+    return servers
 
 
 @pytest.fixture

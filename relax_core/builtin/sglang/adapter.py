@@ -1,6 +1,6 @@
 """Weight sync of the LoRA adapter alone. The servers keep the base, and apply the adapter to each request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from relax_core.builtin.sglang.engine import SglangEngine
 from relax_core.builtin.sglang.factory import Sglang
 from relax_core.builtin.sglang.sync import ServerSync
 from relax_core.interfaces.backend import Backend
+from relax_core.modeling.targets import target_layers
 from relax_core.serving.pool import Crew
 from relax_core.serving.server import Refusal, Server
 
@@ -22,8 +23,10 @@ LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_
 @dataclass
 class Adapter(ServerSync):
     def check_servers(self, engines: Sglang) -> None:
-        if not (rank := engines.job.config.model.lora.rank):
+        if not (rank := (job := engines.job).config.model.lora.rank):
             raise UserError("weight_sync.name=adapter needs model.lora.rank.")
+        if outline := job.bridge.outline(job.model_path):
+            _require_known(target_layers(outline, job.config.model.lora.targets))
         engines.flags += ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras-per-batch", "2"]
         engines.flags += ["--lora-target-modules", *LAYERS]
 
@@ -43,11 +46,7 @@ class Adapters(Delivery):
     def pack(self, weights: Weights) -> Iterator[Parcel]:
         tensors = {name: weight.detach().to("cpu", self._layout.dtype, copy=True) for name, weight in weights}
         layers = {name.removeprefix(PREFIX).partition(".lora_")[0] for name in tensors}
-        known = dict(self._layout.model.network.named_modules())
-        if others := sorted(name for name in layers if name not in known or name.rpartition(".")[2] not in LAYERS):
-            raise UserError(
-                f"weight_sync.name=adapter cannot send {others[0]}. Use a strategy that merges the adapter."
-            )
+        _require_known(layers)
         targets = sorted({name.rpartition(".")[2] for name in layers})
         self._config = {
             "peft_type": "LORA",
@@ -71,3 +70,8 @@ class Adapters(Delivery):
             config_dict=self._config,
             serialized_named_tensors=payloads,
         )
+
+
+def _require_known(layers: Iterable[str]) -> None:
+    if others := sorted(name for name in layers if ".experts." in name or name.rpartition(".")[2] not in LAYERS):
+        raise UserError(f"weight_sync.name=adapter cannot send {others[0]}. Use a strategy that merges the adapter.")

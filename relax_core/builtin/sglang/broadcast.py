@@ -1,6 +1,7 @@
 """Weight sync by torch.distributed: NCCL to servers on GPUs, gloo to those on CPUs."""
 
 import asyncio
+import os
 import secrets
 import socket
 import threading
@@ -31,7 +32,7 @@ from relax_core.serving.sources import is_loopback
 # For servers to join a group, or to take one bucket.
 PATIENCE = timedelta(minutes=5)
 UNREACHABLE = (
-    "weight_sync.name=broadcast reaches only servers on loopback or in the launcher's cluster, since torch's groups "
+    "weight_sync.name=broadcast reaches only servers on loopback or started by the launcher, since torch's groups "
     "take no key. Use weight_sync.name=delta or files."
 )
 
@@ -41,12 +42,13 @@ class Broadcast(ServerSync):
     bucket_mb: float = option(256.0, "Weights travel in buckets of this size. A GPU needs room for three.", above=0)
 
     def check_servers(self, engines: Sglang) -> None:
-        if engines.is_remote and not engines.job.launcher.spans_machines:
+        if engines.is_remote:
             raise UserError(UNREACHABLE)
-        if engines.colocated and engines.job.on_gpu:
-            raise UserError(
-                "NCCL cannot send to the GPU that it sends from. With engine.colocated, use weight_sync.name=shared."
-            )
+        apart = engines.gpus or engines.gpus_each or engines.urls or engines.job.launcher.spans_machines
+        if engines.job.on_gpu and (engines.colocated or not apart):
+            raise UserError("NCCL cannot send to the GPU that it sends from. Use weight_sync.name=shared.")
+        # SGLang turns this off, and both ends of a connection must agree.
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
 
     def delivery(self, engine: SglangEngine) -> Delivery:
         return Buckets(engine, self.bucket_mb * 2**20)
@@ -89,7 +91,7 @@ class Buckets(Delivery):
         async def send(crew: Crew) -> None:
             if group := await self._group_of(crew):
                 route, name = "/update_weights_from_distributed", group.name
-                await _together(
+                await group.together(
                     crew,
                     lambda server: server.post(route, **body, group_name=name, flush_cache=False),
                     partial(group.send, data),
@@ -106,7 +108,7 @@ class Buckets(Delivery):
             if crew.servers:
                 group = Group(crew.servers, self._job.launcher.address(), self._job.device)
                 self._groups[frozenset(crew.servers)] = group
-                await _together(crew, group.invite, group.join)
+                await group.together(crew, group.invite, group.join)
         return self._groups.get(frozenset(crew.servers))
 
 
@@ -136,6 +138,16 @@ class Group:
         self._backend, self._make = BACKENDS[self._device.type]
         self._group: Any = None
 
+    async def together(self, crew: Crew, theirs: Step, ours: Callable[[], None]) -> None:
+        """A collective call. If one server fails, the others would wait for it for good, so all leave the pool."""
+        lost: list[asyncio.Future[Any]] = [server.lost for server in crew.servers]
+        both = asyncio.gather(crew.each(theirs), _in_thread(ours))
+        await asyncio.wait([both, *lost], return_when=asyncio.FIRST_COMPLETED)
+        if failure := next((each.result() for each in lost if each.done()), None) or both.exception():
+            crew.dismiss(ServerError(f"A broadcast failed. {describe(failure)}"))
+            for call in (both, _in_thread(self.abort)):
+                call.add_done_callback(asyncio.Future.exception)
+
     async def invite(self, server: Server) -> None:
         server.farewells.append(self._farewell)
         await server.post(
@@ -159,8 +171,9 @@ class Group:
             stream.synchronize()
 
     def abort(self) -> None:
-        if self._group:
-            self._group.abort()
+        group, self._group = self._group, None
+        if group:
+            group.abort()
 
 
 def _gloo(store: dist.Store, size: int, address: str) -> Any:
@@ -176,16 +189,6 @@ def _nccl(store: dist.Store, size: int, address: str) -> Any:
 
 
 BACKENDS = {"cpu": ("gloo", _gloo), "cuda": ("nccl", _nccl)}
-
-
-async def _together(crew: Crew, theirs: Step, ours: Callable[[], None]) -> None:
-    """A collective call. If one server fails, the others would wait for it for good, so they all leave the pool."""
-    lost: list[asyncio.Future[Any]] = [server.lost for server in crew.servers]
-    both = asyncio.gather(crew.each(theirs), _in_thread(ours))
-    await asyncio.wait([both, *lost], return_when=asyncio.FIRST_COMPLETED)
-    if failure := next((each.result() for each in lost if each.done()), None) or both.exception():
-        crew.dismiss(ServerError(f"A broadcast failed. {describe(failure)}"))
-        both.add_done_callback(asyncio.Future.exception)
 
 
 def _in_thread(call: Callable[[], None]) -> "asyncio.Future[None]":

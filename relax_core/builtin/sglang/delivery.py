@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from relax_core.builtin.sglang.program import DELTA_LOADER
 from relax_core.errors import UserError
 from relax_core.serving.pool import Crew
 from relax_core.serving.server import Server
@@ -74,6 +75,8 @@ def for_loader(loader: str, about: dict[str, Any], data: Tensor) -> Parcel:
     async def send(server: Server) -> None:
         if loader not in (server.settings["custom_weight_loader"] or ()):
             raise UserError(f"weight_sync: {server.url} was not started with --custom-weight-loader {loader}.")
+        if loader == DELTA_LOADER and server.settings["quantization"]:
+            raise UserError(f"weight_sync.name=delta cannot update {server.url}, whose weights are quantised.")
         if (ranks := ranks_of(server)) not in bodies:
             payloads = [first] + [other] * (ranks - 1)
             body = {"serialized_named_tensors": payloads, "load_format": loader, "flush_cache": False}

@@ -42,7 +42,7 @@ class SglangEngine(Engine, Scorer):
         self._calls = Calls(job, fleet.router, steward)
         self._conversation = lru_cache(KEPT_CONVERSATIONS)(lambda _: Affinity())
         self._made_by: MakeDelivery | None = None
-        self._is_offloaded = False
+        self._is_offloaded = self._lost_all = False
 
     @property
     def serves_base(self) -> bool:
@@ -112,13 +112,14 @@ class SglangEngine(Engine, Scorer):
         if not self._is_offloaded:
             self._is_offloaded = True
             self._background.call(self._router.hold)
+            self.job.ranks.gather([])  # A rank that still samples may need a server rebuilt.
             self.fleet.lead(Pool.freeze)
-            self._on_each(self._steward.halt, lambda server: server.post("/release_memory_occupation"))
+            self._on_each(self._steward.release)
 
     def onload(self) -> None:
         if self._is_offloaded:
             self._is_offloaded = False
-            self._on_each(lambda server: server.post("/resume_memory_occupation"), self._steward.resume)
+            self._on_each(self._steward.regain)
             if pool := self.fleet.pool:
                 self._background.call(pool.thaw)
             self._background.call(self._router.release)
@@ -150,13 +151,16 @@ class SglangEngine(Engine, Scorer):
         assert travelling
         travelling.result()
         self._background.wait(crew.each(self._steward.commit))
-        if crew.failures and not crew.servers and all(isinstance(failure, Refusal) for failure in crew.failures):
+        lost_all = bool(crew.failures and not crew.servers)
+        # A server crashes on some weights that it cannot load. Rebuilding it at every step would hide that.
+        if lost_all and (self._lost_all or all(isinstance(failure, Refusal) for failure in crew.failures)):
             raise RunError(f"No SGLang server takes the new weights. {crew.failures[0]}")
+        self._lost_all = lost_all
 
-    def _on_each(self, *steps: Step) -> None:
+    def _on_each(self, step: Step) -> None:
         with self.fleet.claimed() as crew:
-            for step in steps if crew else ():
-                self._background.wait(crew.each(step))  # type: ignore[union-attr]
+            if crew:
+                self._background.wait(crew.each(step))
 
 
 def _temporary_folders(engine: SglangEngine) -> Delivery:

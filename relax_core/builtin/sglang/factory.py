@@ -57,7 +57,8 @@ class Sglang(EngineFactory):
         if job.config.run.deterministic:
             raise UserError("The engine sglang cannot keep run.deterministic: a server's batches vary with timing.")
         job.deterministic = False
-        self.default_sync = "shared" if self.colocated else "broadcast" if job.launcher.spans_machines else "files"
+        in_cluster = job.launcher.spans_machines and not self.urls
+        self.default_sync = "shared" if self.colocated else "broadcast" if in_cluster else "files"
         if self.control:
             self._check_control()
         if self.urls:
@@ -69,7 +70,7 @@ class Sglang(EngineFactory):
     def start(self, job: Job, max_length: int) -> SglangEngine:
         self.prepare(job)
         path = str(Path(job.model_path).absolute()) if Path(job.model_path).is_dir() else job.model_path
-        steward = SglangSteward(job, max_length, path, self.timeout)
+        steward = SglangSteward(job, max_length, path, self.timeout, colocated=self.colocated)
         key = self._admin_key() if self.urls or self.control else job.ranks.on_first(lambda: secrets.token_hex(32))
         launch = None if self.urls else partial(self._launched, job, self._model_flags(job, steward), key)
         attach = partial(Attached, key=key, ready_route="/model_info")

@@ -29,6 +29,7 @@ class ReplyWriter:
                 self._handover.push(backend, engine, 0)
             replies = [future.result() for future in engine.submit(requests)]
             self._job.ranks.gather([])  # Ranks may share servers, which end with the first one's engine.
+            self._handover.offload()
         decode = self._job.model.tokenizer.decode
         return [
             {
