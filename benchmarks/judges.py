@@ -3,7 +3,7 @@
     python benchmarks/judges.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rollouts RUN/rollouts/step-*.jsonl
     python benchmarks/judges.py --shape qwen3-1.7b --groups 64    # random weights and words: no download
 
-Both read the same prompts, from a template of examples/judges, and both are timed from text to verdict.
+Both read the same prompts, by default from the quality rubric of examples/judges, and are timed from the text.
 transformers gets the cheapest job there is: one greedy token, in batches of like length, at its best batch size.
 """
 
@@ -84,14 +84,14 @@ def main() -> None:
         "--batch-sizes", type=int, nargs="+", default=[32, 128] if torch.cuda.is_available() else [8, 32]
     )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--part", choices=("quality", "safety"), default="quality", help="safety has no rubric")
+    parser.add_argument("--template", help="a question for Yes or No, in place of the example's")
     parser.add_argument("--same-kernels", action="store_true", help="give transformers our CPU linear layers too")
     args = parser.parse_args()
 
     scratch = tempfile.TemporaryDirectory()
     path = args.model or random_model(args.shape, scratch.name)
     groups = saved_groups(args.rollouts, args.groups) if args.rollouts else random_groups(args.groups)
-    template = yaml.safe_load(EXAMPLE.read_text())["reward"]["parts"][args.part]["template"]
+    template = args.template or yaml.safe_load(EXAMPLE.read_text())["reward"]["parts"]["quality"]["template"]
     job, resources = Job(load_config(None, ["model.path=none", f"judges.timed.model={path}"])), {}
     reward = job.build("reward", "judge", {"template": template, "min_probability": 0}, key="reward")
     reward.prepare(job, resources)

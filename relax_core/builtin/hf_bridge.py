@@ -1,7 +1,6 @@
 """The bridge for any causal LM that transformers loads, with or without towers for images and audio."""
 
 import logging
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,6 @@ from transformers import (
     ProcessorMixin,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
-from transformers.utils.logging import disable_progress_bar, get_verbosity, set_verbosity, set_verbosity_error
 
 from relax_core import UserError, option
 from relax_core.builtin.hf_model import HfClassifier, HfModel
@@ -34,6 +32,7 @@ from relax_core.errors import describe
 from relax_core.interfaces.bridge import Classes, LanguageModel, ModelBridge, ModelInfo, read_model_config
 from relax_core.modeling.attention import TiledAttention
 from relax_core.modeling.forest import Forest
+from relax_core.modeling.pretrained import load_network
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +109,9 @@ class HfBridge(ModelBridge):
         return model
 
     def load_classifier(self, path: str, classes: Classes) -> LanguageModel:
-        network, new = _load(AutoModelForSequenceClassification, path, may_lack="score.weight", **_settings_of(classes))
+        network, new = load_network(
+            AutoModelForSequenceClassification, path, may_lack="score.weight", **_settings_of(classes)
+        )
         if not isinstance(getattr(network, "score", None), nn.Linear) or network.score.bias is not None:
             raise UserError(f"model.path: the classification head of {path} is not a plain linear layer.")
         model = self._wrapped(HfClassifier, network, path)
@@ -120,7 +121,7 @@ class HfBridge(ModelBridge):
 
     def _whole(self, path: str) -> LanguageModel:
         multimodal = _is_multimodal(path)
-        network, _ = _load(AutoModelForMultimodalLM if multimodal else AutoModelForCausalLM, path)
+        network, _ = load_network(AutoModelForMultimodalLM if multimodal else AutoModelForCausalLM, path)
         splits = (
             multimodal and HfMultimodal.suits(network) and self._tried(HfMultimodal, network, path)["separate_head"]
         )
@@ -151,26 +152,6 @@ def _settings_of(classes: Classes) -> dict[str, Any]:
 
 def _is_multimodal(path: str) -> bool:
     return read_model_config(path).get("model_type") in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
-
-
-def _load(loader: Any, path: str, *, may_lack: str = "", **settings: Any) -> tuple[PreTrainedModel, bool]:
-    """The network, and whether the weight `may_lack` is new."""
-    if not sys.stderr.isatty():
-        disable_progress_bar()  # For saving too. Its environment variable counts only before the import.
-    verbosity = get_verbosity()
-    set_verbosity_error()  # Its report of missing weights is replaced by the check below.
-    try:
-        network, report = loader.from_pretrained(
-            path, dtype="auto", use_safetensors=True, trust_remote_code=False, use_kernels=False,
-            output_loading_info=True, **settings,
-        )  # fmt: skip
-    except Exception as error:
-        raise UserError(f"model.path: the weights of {path} do not load. {describe(error)}") from error
-    finally:
-        set_verbosity(verbosity)
-    if missing := sorted(set(report["missing_keys"]) - {may_lack}):
-        raise UserError(f"model.path: {path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
-    return network, may_lack in report["missing_keys"]
 
 
 @torch.no_grad()

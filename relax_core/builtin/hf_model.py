@@ -1,39 +1,21 @@
 """A transformers causal LM, run through its own layers with the attention swapped."""
 
 import inspect
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from relax_core.builtin.hf_export import HfExport
 from relax_core.builtin.hf_routers import routers_in
 from relax_core.interfaces.bridge import Attention, LanguageModel
+from relax_core.modeling.pretrained import SWAPPED
 
-SWAPPED = "relax"
 # The names under which transformers' models take and return what they remember between tokens.
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-
-
-def _swapped_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None,
-    *, relax_attention: Attention, scaling: float | None = None, sliding_window: int | None = None,
-    softcap: float | None = None, **others: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
-    if attention_mask is not None or others.get("s_aux") is not None or len(query) > 1:
-        raise NotImplementedError("it has attention masks or sinks of its own")
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    return relax_attention(module, q, k, v, float(scale), sliding_window or 0, float(softcap or 0))[None], None
-
-
-AttentionInterface.register(SWAPPED, _swapped_attention)
-# transformers' experts look up torch's version through a cache, which the compiler may safely trace past.
-warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`-wrapped function at 'moe.py")
 
 
 class HfModel(LanguageModel):

@@ -15,7 +15,7 @@ class Sizing(NamedTuple):
 
 
 def sizing(images: Any, size: Size, limits: MediaSettings, default_most: float = math.inf) -> Sizing:
-    own = {name: value for name, value in dict(images.size).items() if value}
+    own = {name: value for name, value in dict(images.size or {}).items() if value}
     least, most = limits.min_pixels or 0, limits.max_pixels
 
     def scale(area: float) -> float:

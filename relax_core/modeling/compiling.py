@@ -29,11 +29,15 @@ def mark_tokens(tensors: Any) -> None:
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Only the arguments' counts of tokens may vary."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_VARIANTS)
     # Otherwise a norm's backward pass is fused only at some token counts, and compiled again at each of the others.
-    fast = torch.compile(function, dynamic=False, options={"triton.mix_order_reduction_non_strict_mode": True})
+    options = {"triton.mix_order_reduction_non_strict_mode": True}
+    # The compiler's settings belong to a thread, and an engine calls from its own.
+    options["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    fast = torch.compile(function, dynamic=False, options=options)  # type: ignore[arg-type]
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if torch._dynamo.config.recompile_limit < MAX_VARIANTS:
+            torch._dynamo.config.recompile_limit = MAX_VARIANTS
         mark_tokens((args, kwargs))
         return fast(*args, **kwargs)
 
