@@ -101,7 +101,7 @@ class MegatronBridge:
 
     def rotary(self) -> nn.Module:
         """transformers' own, so that every kind of scaling is as the sampler has it."""
-        return type(self.outline.network.get_submodule(f"{self.prefix}rotary_emb"))(self.config)  # type: ignore[call-arg]
+        return type(self.outline.network.get_submodule(f"{self.prefix}rotary_emb"))(self.config)
 
     def final_logits(self, logits: Tensor) -> Tensor:
         """Any scaling or soft-capping."""

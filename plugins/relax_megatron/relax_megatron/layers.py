@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -57,10 +58,10 @@ def linear_layers() -> BackendSpecProvider:
 
 def fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """One kernel on a GPU, also in a layer that is not compiled as a whole."""
-    fast = compiled(function)
+    fast = cache(lambda: compiled(function))  # Not before the job has said whether it is deterministic.
 
     def call(x: Tensor, *args: Any) -> Tensor:
-        return function(x, *args) if torch.compiler.is_compiling() or not x.is_cuda else fast(x, *args)
+        return function(x, *args) if torch.compiler.is_compiling() or not x.is_cuda else fast()(x, *args)
 
     return call
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -126,12 +127,12 @@ class ShardedModel:
         group = self._groups.tp_ep_pp if self._is_expert[name] else self._groups.mp
         return self.assembled(name, own, self._job.dtype, group)
 
-    def assembled(self, name: str, own: dict[Offsets, Tensor], dtype: torch.dtype, group: dist.ProcessGroup) -> Tensor:
-        """Exactly one rank of `group` gives each element. Always a copy, which stays valid through an offload."""
+    def assembled(self, name: str, own: dict[Offsets, Tensor], dtype: torch.dtype, group: Any = None) -> Tensor:
+        """Exactly one rank of `group`, or else of the run, gives each element. A copy, so valid through an offload."""
         weight = torch.zeros(self.shapes[name], dtype=dtype, device=self._job.device)
         for offsets, box in own.items():
             weight[region(offsets, box.shape)] = box
-        if group.size() > 1:
+        if dist.get_world_size(group) > 1:
             dist.all_reduce(weight.view(torch.uint8), group=group)  # As bytes, which keeps the sign of a zero.
         return weight
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import torch
-import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
@@ -103,7 +102,7 @@ class Optimizer:
         """All of a weight, from its masters if it has any. Every rank must ask at once."""
         if name not in self.trained:
             return self._model.whole(name)
-        return self._model.assembled(name, self._own.get(name, {}), torch.float32, dist.group.WORLD)
+        return self._model.assembled(name, self._own.get(name, {}), torch.float32)
 
     def tensors(self) -> list[Tensor]:
         return [span.values for kind in ("weights", *MOMENTS) for span in self._detached(kind)]

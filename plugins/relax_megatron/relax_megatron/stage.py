@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ class Stage(MegatronModule):
         return build_module(spec, config=config, layer_number=number + 1 - offset, **place)
 
     def compile_layers(self) -> None:
-        """Where no collective lies inside them. Otherwise the host, not the GPU, sets the pace of a small model."""
+        """Those with no collective inside. Uncompiled, a small model's layers wait for the host."""
         if self.groups.tp.size() * self.groups.cp.size() == 1 and not uses_transformer_engine():
             for layer in self.layers.values():
                 has_experts = any(isinstance(module, MoELayer) for module in layer.modules())
@@ -107,7 +108,7 @@ class Stage(MegatronModule):
     def run_layer(self, number: int, hidden: Tensor, tokens: Tokens) -> Tensor:
         return self.call_layer(self.layers[str(number)], hidden, tokens)
 
-    def call_layer(self, layer: nn.Module, hidden: Tensor, tokens: Tokens) -> Tensor:
+    def call_layer(self, layer: Callable[..., Any], hidden: Tensor, tokens: Tokens) -> Tensor:
         if tokens.recomputes and torch.is_grad_enabled():
             return checkpoint(layer, hidden, attention_mask=tokens, use_reentrant=False, preserve_rng_state=False)[0]
         return layer(hidden, attention_mask=tokens)[0]
