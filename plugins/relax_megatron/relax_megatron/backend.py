@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from relax_core import UserError
 from relax_core.interfaces.backend import ADAPTER_FOLDER, Backend, Objective, Observer
@@ -18,7 +19,7 @@ from relax_core.modeling.heads import Head, LogProbHead
 from relax_core.modeling.packing import MicroBatch, Packing
 from relax_core.modeling.placement import CPU_TOKENS, fitting_tokens, parked
 from relax_core.modeling.scorer import take
-from relax_core.samples import Sample
+from relax_core.samples import Sample, upload
 from relax_megatron.bridge import bridge_of
 from relax_megatron.export import export_model
 from relax_megatron.layout import Settings, groups_of
@@ -77,10 +78,12 @@ class MegatronBackend(Backend):
             predicted = self._pipeline.predict(self._model.stages, turns)
             found = [outputs | references.get(turn, {}) for turn, outputs in predicted.items()]
             if replica.size > 1:
-                found = replica.gather([_moved(outputs, "cpu") for outputs in found if self._groups.stage.is_first])
+                # As arrays: once megatron-core is imported, no tensor can be unpickled.
+                arrays = tree_map(lambda x: x.cpu().numpy(), found if self._groups.stage.is_first else [])
+                found = tree_map(lambda x: upload(x, device), replica.gather(arrays))
             for turn, outputs in zip(turns, found, strict=True):
                 if turn.owner == replica.rank:
-                    observer(_laid_out(_moved(outputs, device), turn), turn.tokens.inputs.batch)
+                    observer(_laid_out(outputs, turn), turn.tokens.inputs.batch)
 
     def finish_gradient(self, scale: float) -> float:
         return self._optimizer.finish_gradient(scale)
@@ -161,7 +164,3 @@ def _for_reference(turns: list[Turn]) -> Iterator[None]:
 
 def _laid_out(outputs: Outputs, turn: Turn) -> Outputs:
     return {name: take(values, turn.tokens.inputs.layout) for name, values in outputs.items()}
-
-
-def _moved(outputs: Outputs, device: torch.device | str) -> Outputs:
-    return {name: values.to(device) for name, values in outputs.items()}

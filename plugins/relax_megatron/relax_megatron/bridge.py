@@ -52,6 +52,7 @@ class MegatronBridge:
         return self.layer_sizes(0) | {
             "hidden_size": self.config.hidden_size,
             "layernorm_epsilon": self.config.rms_norm_eps,
+            "qk_layernorm": self.qk_norm,
             "activation_func": silu,
             "gated_linear_unit": True,
             "bias_activation_fusion": True,
@@ -94,10 +95,10 @@ class MegatronBridge:
         slides = not kinds or kinds[number] == "sliding_attention"
         return (slides and getattr(self.config, "sliding_window", None)) or 0
 
-    def mlp(self, number: int) -> ModuleSpec:
+    def mlp(self, number: int) -> Callable[..., nn.Module]:
         linear = linear_layers()
         submodules = MLPSubmodules(linear_fc1=linear.column_parallel_linear(), linear_fc2=linear.row_parallel_linear())
-        return ModuleSpec(MLP, {"ffn_hidden_size": self.layer_sizes(number)["ffn_hidden_size"]}, submodules)
+        return partial(MLP.as_mlp_submodule, submodules, ffn_hidden_size=self.layer_sizes(number)["ffn_hidden_size"])
 
     def rotary(self) -> nn.Module:
         """transformers' own, so that every kind of scaling is as the sampler has it."""

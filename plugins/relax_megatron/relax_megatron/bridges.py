@@ -1,9 +1,11 @@
 """The architectures that come with the backend."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from torch import nn
 
 from relax_megatron.bridge import MegatronBridge
 from relax_megatron.experts import Experts, Router
@@ -35,10 +37,10 @@ class Qwen3Moe(Qwen3):
             "moe_router_pre_softmax": not getattr(self.config, "norm_topk_prob", True),
         }
 
-    def mlp(self, number: int) -> ModuleSpec:
+    def mlp(self, number: int) -> Callable[..., nn.Module]:
         if not self._has_experts(number):
             return super().mlp(number)
-        return ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts, router=Router))
+        return partial(MoELayer, submodules=MoESubmodules(experts=Experts, router=Router))
 
     def mlp_sources(self, number: int) -> dict[str, Source]:
         if not self._has_experts(number):

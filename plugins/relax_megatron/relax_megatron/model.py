@@ -51,7 +51,7 @@ class ShardedModel:
         self, job: Job, layout: Settings, groups: Groups, bridge: MegatronBridge, head: Head,
         adapters: Adapters | None, mtp: Mtp | None = None,
     ) -> None:  # fmt: skip
-        self.bridge, self._job, self._groups, self._adapters = bridge, job, groups.megatron, adapters
+        self.bridge, self._job, self.groups, self._adapters = bridge, job, groups.megatron, adapters
         self._stored, self._mtp = StoredWeights(job.model_path), mtp
         if not job.on_gpu:
             redirect_cuda()
@@ -124,7 +124,7 @@ class ShardedModel:
     def whole(self, name: str, readable: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """All of a weight, in compute precision. Every rank must ask at once."""
         own = {offsets: readable(box) if readable else box for offsets, box in self._own.get(name, {}).items()}
-        group = self._groups.tp_ep_pp if self._is_expert[name] else self._groups.mp
+        group = self.groups.tp_ep_pp if self._is_expert[name] else self.groups.mp
         return self.assembled(name, own, self._job.dtype, group)
 
     def assembled(self, name: str, own: dict[Offsets, Tensor], dtype: torch.dtype, group: Any = None) -> Tensor:
@@ -137,7 +137,7 @@ class ShardedModel:
         return weight
 
     def _place(self, tensor: Tensor, source: Source, *, is_copy: bool = False) -> None:
-        group = self._groups.ep if source.experts else self._groups.tp
+        group = self.groups.ep if source.experts else self.groups.tp
         segments = source.segments(self.shapes, tensor.shape, group.rank(), group.size())
         self.placements[tensor] = Placement(source, segments, is_copy or (source.dim is None and group.rank() > 0))
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from relax_core.checkpoints.pieces import Pieces
@@ -16,13 +18,21 @@ from relax_megatron.model import ShardedModel, Span
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def with_gradient_buffers(model: MegatronModule, groups: ProcessGroupCollection) -> DistributedDataParallel:
+    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    layout = DistributedOptimizer.compute_full_param_layout(
+        trained, None, groups.dp_cp.size(), settings, groups.expt_dp.size()
+    )
+    return DistributedDataParallel(model.config, settings, model, pg_collection=groups, full_param_layout=layout)
+
+
 class Optimizer:
     """Each data-parallel rank has the float32 masters and moments of one stretch of the flattened parameters."""
 
     def __init__(self, job: Job, model: ShardedModel) -> None:
         self._job, self._model, optim = job, model, job.config.optim
-        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self.stages = [DistributedDataParallel(model.config, buffers, stage) for stage in model.stages]
+        self.stages = [with_gradient_buffers(stage, model.groups) for stage in model.stages]
         for stage in () if job.on_gpu else model.stages:
             pass_as_cuda(stage)
         config = OptimizerConfig(
@@ -31,7 +41,9 @@ class Optimizer:
         )  # fmt: skip
         with torch.no_grad():
             # No overrides, since by default it would spare norms and biases the weight decay.
-            self._optimizer = get_megatron_optimizer(config, self.stages, {}, use_gloo_process_groups=False)
+            self._optimizer = get_megatron_optimizer(
+                config, self.stages, {}, use_gloo_process_groups=False, pg_collection=model.groups
+            )
         self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
 
         self._masters: list[Span] = []
@@ -54,7 +66,7 @@ class Optimizer:
             model.load(self._detached("weights"))  # The checkpoint may hold more digits than the compute weights.
 
     def finish_gradient(self, scale: float) -> float:
-        finalize_model_grads(self.stages)
+        finalize_model_grads(self.stages, pg_collection=self._model.groups)
         for part in self._parts:
             part.prepare_grads()
         gradients = {span: span.values.grad for span in self._masters if span.values.grad is not None}

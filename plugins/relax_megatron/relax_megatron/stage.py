@@ -13,7 +13,6 @@ from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig, build_module
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
@@ -69,9 +68,8 @@ class Stage(MegatronModule):
     def build_layer(self, number: int) -> nn.Module:
         sizes = self.bridge.layer_sizes(number)
         config = self.config if sizes == self.bridge.layer_sizes(0) else replace(self.config, **sizes)
-        offset = get_transformer_layer_offset(config, self.vp_stage, self.groups.pp.rank())
         spec, place = self.bridge.layer(number), {"pg_collection": self.groups, "vp_stage": self.vp_stage}
-        return build_module(spec, config=config, layer_number=number + 1 - offset, **place)
+        return build_module(spec, config=config, layer_number=number + 1, add_layer_offset=False, **place)
 
     def compile_layers(self) -> None:
         """Those with no collective inside. Uncompiled, a small model's layers wait for the host."""
