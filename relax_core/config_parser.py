@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Any, cast, get_args, get_origin, get_type_hints
 
 import yaml
 from omegaconf import OmegaConf
@@ -17,7 +17,6 @@ from relax_core.errors import UserError, suggest
 from relax_core.options import check_options
 from relax_core.registry import Registry
 
-T = TypeVar("T")
 Key = tuple[str | int, ...]
 
 # These sections reach services, so they may be given keys.
@@ -44,7 +43,7 @@ def storable(config: Config) -> dict[str, Any]:
     return _escaped(dataclasses.asdict(config), config.references)
 
 
-def parse_options(schema: type[T], *layers: Mapping[str, Any], key: str = "") -> T:
+def parse_options[T](schema: type[T], *layers: Mapping[str, Any], key: str = "") -> T:
     """An instance of the dataclass `schema`; later layers win. Errors name their key under `key`.
 
     The values are taken as they stand, since `load_config` has already resolved them.
@@ -84,7 +83,7 @@ def _escaped(value: Any, references: Mapping[Key, str], key: Key = ()) -> Any:
     return value
 
 
-def _parse(schema: type[T], layers: Sequence[Mapping[str, Any]], key: str) -> T:
+def _parse[T](schema: type[T], layers: Sequence[Mapping[str, Any]], key: str) -> T:
     prefix = f"{key}." if key else ""
     for layer in layers:
         _check_keys(schema, layer, prefix)

@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from relax_core.errors import RunError, UserError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,11 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part of a list that every rank holds."""
         return items[self.rank :: self.size]
 
-    def gather(self, items: Sequence[T]) -> list[T]:
+    def gather[T](self, items: Sequence[T]) -> list[T]:
         """Every rank's items, in rank order."""
         if self.size == 1:
             return list(items)
@@ -54,7 +52,15 @@ class Ranks:
         dist.all_gather_object(parts, list(items), self.group)
         return [item for part in parts for item in part]
 
-    def on_first(self, function: Callable[[], T]) -> T:
+    def gather_on_first[T](self, items: Sequence[T]) -> list[T]:
+        """The same on the first rank, and nothing on the others."""
+        if self.size == 1:
+            return list(items)
+        parts: list[Any] = [None] * self.size if self.is_first else []
+        dist.gather_object(list(items), parts or None, dst=0, group=self.group)
+        return [item for part in parts for item in part]
+
+    def on_first[T](self, function: Callable[[], T]) -> T:
         """Run `function` on the first rank alone. Every rank gets its result, or its error."""
         with self.failing_together():
             result = [function()] if self.is_first else []

@@ -24,9 +24,9 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - uses: mamba-org/setup-micromamba@v2
-      - run: scripts/install -e ".[dev]" && scripts/install-tools
+      - run: scripts/install-dev
       - run: scripts/lint
 
   cpu:
@@ -36,20 +36,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - { python: "3.11", torch: "2.13.0" }
-          - { python: "3.12", torch: "2.11.0" }
+        torch: ["2.16.0", "2.11.0"]
     env:
       TORCH_VERSION: ${{ matrix.torch }}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: ${{ matrix.python }}
+          # SGLang's, and then Relax's.
+          python-version: |
+            3.11
+            3.14
       - uses: mamba-org/setup-micromamba@v2
-      - run: scripts/install -e ".[dev]" && scripts/install-tools
-      - run: scripts/install-sglang
-        if: matrix.python == '3.11'
+      - run: scripts/install-dev
       - run: scripts/run-tests
 
   gpu:
@@ -60,18 +59,14 @@ jobs:
       (github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: ${{ vars.GPU_RUNNER }}
     timeout-minutes: 90
-    strategy:
-      fail-fast: false
-      matrix:
-        python: ["3.11", "3.12"]
     env:
       PIP_EXTRA_INDEX_URL: ""
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: ${{ matrix.python }}
-      - run: scripts/install -e ".[dev]"
+          python-version-file: .python-version
+      - run: scripts/install-dev
       - name: Require a GPU, so that its tests are not skipped
         run: .venv/bin/python -c "import torch; assert torch.cuda.is_available()"
       # One process, since a run sizes its batches and its cache by the GPU's free memory.

@@ -1,12 +1,9 @@
 """The order in which rows are visited."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-
-T = TypeVar("T")
 
 
 def _shuffled(count: int, seed: int, source: int, epoch: int) -> np.ndarray:
@@ -29,7 +26,7 @@ PERMUTATIONS: dict[str, Callable[[int, int, int, int], Sequence[int] | np.ndarra
 }
 
 
-class RowOrder(Generic[T]):
+class RowOrder[T]:
     """An endless stream that depends on the seed alone, and can be read from any visit on.
 
     Sources are interleaved rather than drawn at random, so that every step holds each in its proportion.

@@ -3,10 +3,13 @@
 import json
 import math
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from relax_core.errors import UserError
+
+MOST_DEPTH = 100
 
 
 class Record(NamedTuple):
@@ -55,12 +58,25 @@ def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None
 
 
+def from_json(text: str) -> Any:
+    """Raises RecursionError past `MOST_DEPTH`. The parser itself takes more than later steps can."""
+    parsed = json.loads(text)
+    if text.count("[") + text.count("{") > MOST_DEPTH:
+        level = [[parsed]]
+        for _ in range(MOST_DEPTH + 1):
+            items = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+            level = [item for item in items if isinstance(item, list | dict)]
+        if level:
+            raise RecursionError
+    return parsed
+
+
 def decoded(value: Any) -> Any:
     """The list or object that `value` spells in JSON, else `value` itself."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
-        return json.loads(value)
+        return from_json(value)
     except (ValueError, RecursionError):
         return value
 

@@ -4,9 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class Background:
@@ -16,14 +14,14 @@ class Background:
         self._thread = threading.Thread(target=self.loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
-    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    def start[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
-    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def wait[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self.start(coroutine).result()
 
-    def call(self, function: Callable[[], T]) -> T:
-        async def on_loop() -> T:
+    def call[T](self, function: Callable[[], T]) -> T:
+        async def on_loop[T]() -> T:
             return function()
 
         return self.wait(on_loop())

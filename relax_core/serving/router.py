@@ -5,12 +5,10 @@ import resource
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from operator import attrgetter
-from typing import TypeVar
 
 from relax_core.errors import RunError
 from relax_core.serving.server import Refusal, Server, ServerError, Unreachable
 
-T = TypeVar("T")
 Step = Callable[[Server], Awaitable[object]]
 
 # A request that fails this often may be what kills the servers.
@@ -34,7 +32,7 @@ class Router:
     def is_staffed(self) -> bool:
         return bool(self.servers) and len({server.role for server in self.servers}) == len(self.roles)
 
-    async def run(self, work: Callable[..., Awaitable[T]], affinity: Affinity, size: int = 1) -> T:
+    async def run[T](self, work: Callable[..., Awaitable[T]], affinity: Affinity, size: int = 1) -> T:
         """Run `work` with one server of each role, in the roles' alphabetical order. It counts as `size` requests."""
         async with self._sockets:
             attempts = 0
@@ -112,7 +110,7 @@ class Router:
         return server
 
 
-async def _counted(work: Callable[..., Awaitable[T]], servers: list[Server], size: int) -> T:
+async def _counted[T](work: Callable[..., Awaitable[T]], servers: list[Server], size: int) -> T:
     for server in servers:
         server.load += size
     try:

@@ -183,8 +183,8 @@ def test_an_edited_file_is_indexed_again_and_an_open_table_notices(write):
     ("name", "text", "cause"),
     [
         ("a.jsonl", '{"a": 1}\n\n{"a": }\n', "row 3 is not valid JSON"),
-        ("a.jsonl", '{"a": ' + "[" * 5000, "row 1 .*nested too deeply"),
-        ("a.json", '[{"a": 1}, {"a": ' + "[" * 5000, "row 2 .*nested too deeply"),
+        ("a.jsonl", '{"a": ' + "[" * 100 + "]" * 100 + "}", "row 1 .*nested too deeply"),
+        ("a.json", '[{"a": 1}, {"a": ' + "[" * 10**6, "row 2 .*nested too deeply"),
         ("a.json", '[{"a": 1}, {"a": }]', "row 2 is not valid JSON"),
         ("a.json", '[{"a": 1}, "text"]', "row 2 must be a JSON object"),
         ("a.json", '[{"a": 1}, {"a": 2},', "row 2 .*cut off"),

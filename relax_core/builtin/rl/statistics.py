@@ -14,8 +14,12 @@ from relax_core.ranks import Ranks
 
 
 def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
-    """`version` is that of the weights now. Raises if most rewards failed, since the rest would mislead."""
-    records = sorted(ranks.gather([group.record() for group in groups]), key=_visit)
+    """`version` is that of the weights now. Raises if most rewards failed, since the rest would mislead.
+
+    Only the first rank's records have the texts and ids, which all ranks of a large run would have no room for.
+    """
+    own = [group.record() for group in groups]
+    records = sorted(ranks.gather(list(map(_brief, own))), key=_visit)
     replies = [reply for record in records for reply in record["replies"]]
     errors = Counter(reply["error"] for reply in replies if reply["reward"] is None)
     if errors.total() * 2 > len(replies):
@@ -39,7 +43,7 @@ def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
             "lag": sum(int((version - completion.versions).sum()) for completion in completions),
         }
     )
-    tokens = sum(len(reply["ids"]) for reply in replies)
+    tokens = sum(reply["length"] for reply in replies)
     metrics = {name: fmean(values) for name, values in series.items()}
     if series:
         metrics |= {"reward/std": pstdev(series["reward/mean"]), "reward/failed": errors.total()}
@@ -52,7 +56,12 @@ def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
         "staleness/mean": sums["lag"] / tokens,
         "staleness/max": version - min(reply["versions"][0] for reply in replies),
     }
-    return Report(metrics, records)
+    return Report(metrics, sorted(ranks.gather_on_first(own), key=_visit) or records)
+
+
+def _brief(record: dict[str, Any]) -> dict[str, Any]:
+    replies = [reply | {"length": len(reply["ids"]), "ids": None, "text": None} for reply in record["replies"]]
+    return {"group": record["group"], "source": record["source"], "replies": replies}
 
 
 def _divergences(replies: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -62,8 +71,8 @@ def _divergences(replies: Sequence[dict[str, Any]]) -> dict[str, float]:
     for reply in replies:
         for teacher, mean in reply.get("kl", {}).items():
             for name in ("teacher_kl", f"teacher_kl/{teacher}"):
-                sums[name] += mean * len(reply["ids"])
-                tokens[name] += len(reply["ids"])
+                sums[name] += mean * reply["length"]
+                tokens[name] += reply["length"]
     return {name: total / tokens[name] for name, total in sums.items()}
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +23,6 @@ from relax_core.serving.fleet import Fleet
 from relax_core.serving.pool import Crew, Pool
 from relax_core.serving.router import Affinity, Step
 from relax_core.serving.server import Refusal
-
-T = TypeVar("T")
 
 CALL_SIZE = 32  # requests in one HTTP call, which is answered when all have finished
 KEPT_CONVERSATIONS = 2**16
@@ -130,7 +127,7 @@ class SglangEngine(Engine, Scorer):
     def close(self) -> None:
         self._resources.close()
 
-    def _promise(self, items: Sequence[object], make: Callable[[], Future[T]]) -> list[Future[T]]:
+    def _promise[T](self, items: Sequence[object], make: Callable[[], Future[T]]) -> list[Future[T]]:
         if self._router.error:
             raise self._router.error
         futures = [make() for _ in items]
@@ -167,5 +164,5 @@ def _temporary_folders(engine: SglangEngine) -> Delivery:
     return Folders(engine.layout, None)
 
 
-def _parts(items: list[T]) -> Iterator[list[T]]:
+def _parts[T](items: list[T]) -> Iterator[list[T]]:
     return (items[start : start + CALL_SIZE] for start in range(0, len(items), CALL_SIZE))

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -21,6 +22,8 @@ from relax_core.errors import DataError
 from relax_core.modeling.packing import Packing
 
 PARCELS_PER_WORKER = 2
+# A worker that is not forked takes seconds to import torch, and runs the main script again.
+START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,9 @@ def read_through(
 
 
 def _in_workers(parcels: Parcels, indices: range, workers: int) -> Generator[Parcel]:
-    pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(parcels,))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context(START_METHOD), initializer=_start_worker, initargs=(parcels,)
+    )
     try:
         submitted = (pool.submit(_build, index) for index in indices)
         pending = deque(islice(submitted, PARCELS_PER_WORKER * workers))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
 from relax_core.data.formats.text import Span, TextReader
+from relax_core.data.record import from_json
 from relax_core.errors import UserError
 
 CHUNK = 2**16
@@ -24,7 +25,7 @@ class JsonReader(TextReader):
 
     def parse(self, row: bytes, number: int) -> dict[str, Any]:
         try:
-            columns = json.loads(row.decode("utf-8-sig"))
+            columns = from_json(row.decode("utf-8-sig"))
         except UnicodeError as error:
             raise self.error(number, f"is not UTF-8 text ({error}). Save it as UTF-8.") from error
         except (ValueError, RecursionError) as error:
