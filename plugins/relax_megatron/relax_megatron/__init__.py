@@ -4,8 +4,9 @@ import warnings
 
 from relax_core import Component, hookimpl
 
-# On every rank, megatron-core names the optional libraries that it lacks and the deprecated calls that it makes itself.
-warnings.filterwarnings("ignore", "(?s).*(Apex|Transformer Engine|absl|CUDA_DEVICE_MAX|deprecated)", module="megatron")
+# On every rank, megatron-core names the optional libraries that it lacks, and its own deprecated or experimental parts.
+NOISE = "Apex|Transformer Engine|absl|CUDA_DEVICE_MAX|deprecated|experimental"
+warnings.filterwarnings("ignore", f"(?s).*({NOISE})", module="megatron")
 warnings.filterwarnings("ignore", ".*(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated", FutureWarning)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer import ModuleSpec, TransformerLayerSubmodules
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch import Tensor, nn
@@ -14,11 +14,14 @@ from torch.nn.functional import silu
 from relax_core import UserError
 from relax_core.interfaces.bridge import Classes, LanguageModel, read_model_config
 from relax_core.job import Job
-from relax_megatron.layers import ForestAttention, RmsNorm, linear_layers
+from relax_megatron.layers import ForestAttention, Layer, RmsNorm, linear_layers
+from relax_megatron.pickling import keep_pickles_portable
 from relax_megatron.sources import Source, by_input, by_output, whole
 from relax_megatron.stage import Stage
 
 KIND = "megatron_bridge"
+
+keep_pickles_portable()
 
 
 class MegatronBridge:
@@ -76,7 +79,7 @@ class MegatronBridge:
             input_layernorm=RmsNorm, self_attention=self.attention(number), self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=RmsNorm, mlp=self.mlp(number), mlp_bda=get_bias_dropout_add,
         )  # fmt: skip
-        return ModuleSpec(TransformerLayer, submodules=submodules)
+        return ModuleSpec(Layer, submodules=submodules)
 
     def attention(self, number: int) -> ModuleSpec:
         linear, norm = linear_layers(), RmsNorm if self.qk_norm else None

@@ -13,7 +13,8 @@ from relax_megatron.sources import Source, by_expert, whole
 
 
 class Llama(MegatronBridge):
-    pass
+    def window(self, number: int) -> int:
+        return 0  # Some checkpoints' configs have a sliding_window, which transformers' Llama ignores.
 
 
 class Qwen2(MegatronBridge):

@@ -10,7 +10,7 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.backends import BackendSpecProvider, LocalSpecProvider
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, all_to_all
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, TransformerLayer
 from torch import Tensor, nn
 
 from relax_core.modeling.compiling import compiled
@@ -20,6 +20,12 @@ from relax_megatron.tokens import Tokens, padded
 
 def uses_transformer_engine() -> bool:
     return HAVE_TE and torch.cuda.is_available()
+
+
+class Layer(TransformerLayer):
+    def forward(self, hidden: Tensor, attention_mask: Tokens) -> tuple[Tensor, None]:
+        """megatron-core's own also reads the layer's number, for its traces, so each layer would be compiled anew."""
+        return self._forward_mlp(self._forward_attention(hidden, attention_mask)[0]), None
 
 
 class _PlainIfUnsplit(nn.Module):

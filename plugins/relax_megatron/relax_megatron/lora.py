@@ -30,7 +30,7 @@ class Adapters:
         settings, self._job = job.config.model.lora, job
         if bridge.outline.trains_towers:
             raise UserError("With model.lora.rank only adapters are trained, so bridge.train_towers cannot be set.")
-        self._rank, self._alpha = settings.rank, settings.alpha or 2 * settings.rank
+        self._rank, self._alpha = settings.rank, settings.scaled_alpha
         self.scale = self._alpha / self._rank
         wanted = [target for target in settings.targets if target != EXPERTS]
         self._layers = list(target_layers(bridge.outline, wanted)) if wanted or not settings.targets else []

@@ -14,7 +14,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}, "sliding_window": 5}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}),
         ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}}),
         ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),

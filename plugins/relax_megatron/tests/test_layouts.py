@@ -1,8 +1,11 @@
 """Each layout against plain transformers, on real processes."""
 
+from functools import partial
+
 import pytest
 import torch
-from relax_megatron.testing import Trainee, on_ranks
+from relax_megatron.testing import Trainee, on_ranks, uneven_groups
+from torch._dynamo.testing import CompileCounter
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("megatron")]
 
@@ -14,10 +17,10 @@ def backend(settings):
 @pytest.mark.parametrize(
     ("kind", "ranks", "settings"),
     [
-        ("llama", 1, ""),
-        ("qwen2", 1, "micro_batch_tokens=1"),
-        ("qwen3", 1, "activation_checkpointing=true"),
-        ("qwen3_moe", 1, ""),
+        pytest.param("llama", 1, "", marks=pytest.mark.gpu),
+        pytest.param("qwen2", 1, "micro_batch_tokens=1", marks=pytest.mark.gpu),
+        pytest.param("qwen3", 1, "activation_checkpointing=true", marks=pytest.mark.gpu),
+        pytest.param("qwen3_moe", 1, "", marks=pytest.mark.gpu),
         ("qwen3", 3, ""),
         ("qwen2", 2, "tp=2"),
         ("qwen3", 4, "tp=4"),
@@ -41,6 +44,25 @@ def test_a_layout_trains_like_transformers(plain, kind, ranks, settings):
     on_ranks(ranks, plain(kind).check, *backend(f"micro_batch_tokens=64 {settings}"))
 
 
+@pytest.mark.gpu
+def test_the_layers_are_one_graph_and_share_it(tiny, monkeypatch):
+    def run():
+        backend, counter = Trainee(model).backend, CompileCounter()
+        monkeypatch.setattr("relax_megatron.stage.compiled", partial(torch.compile, backend=counter, fullgraph=True))
+        (stage,) = backend._model.stages
+        tokens = Tokens(backend.packing.of(uneven_groups()[1]), backend._groups, recomputes=False)
+        expected = stage(tokens)
+        stage.compile_layers()
+        torch.testing.assert_close(stage(tokens), expected)
+        assert counter.frame_count == 1
+
+    from relax_megatron.tokens import Tokens
+
+    model = tiny("qwen3")
+    on_ranks(1, run)
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
 def test_compiled_kernels_train_like_transformers(plain, kind):

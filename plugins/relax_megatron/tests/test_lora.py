@@ -14,7 +14,7 @@ LORA = ["model.lora.rank=3", "model.lora.alpha=12"]
     ("kind", "targets", "ranks", "layout"),
     [
         ("qwen3", "[]", 1, []),
-        ("qwen3_moe", "[experts]", 1, []),
+        pytest.param("qwen3_moe", "[experts]", 1, [], marks=pytest.mark.gpu),
         ("llama", "[]", 4, ["backend.tp=2", "backend.pp=2"]),
         ("qwen3_moe", "[q_proj,v_proj,experts]", 4, ["backend.tp=4", "backend.ep=2"]),
     ],

@@ -147,6 +147,7 @@ def test_a_missing_or_misshapen_weight_stops_every_rank(tiny, tmp_path):
     on_ranks(2, load, f"lacks the weight {name}")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("settings", [["model.dtype=bfloat16"], ["model.lora.rank=4"]])
 def test_an_offload_frees_the_gpu_and_changes_nothing(tiny, settings):
