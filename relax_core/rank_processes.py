@@ -55,5 +55,5 @@ def sockets_on(address: str) -> dict[str, str]:
     """The variables that make gloo and NCCL use the network interface with this address, if one has it."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
-            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}  # Else it is a prefix.
     return {}

@@ -42,8 +42,9 @@ class Process:
         command, environment = program.invocation(host, port, Path(self._folder.name))
         visible = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         inherited = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
+        keeper = [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid()), self._folder.name]
         self._keeper = subprocess.Popen(
-            [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid()), *command],
+            [*keeper, *command],
             env={**inherited, **visible, **environment},
             stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, start_new_session=True,
         )  # fmt: skip

@@ -36,6 +36,7 @@ class SglangProgram(Program):
             # Without these, a server's own workers listen on every interface.
             "SGLANG_HOST_IP": host,
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
-            **sockets_on(host),
         }
+        if ip_address(host).is_loopback:  # In a cluster, the launcher or the user has chosen the interfaces.
+            environment |= sockets_on(host)
         return [*command, "--host", host, "--port", str(port)], environment
