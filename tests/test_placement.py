@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from relax_core import UserError
 from relax_core.builtin.local import Local
+from relax_core.cli import main
 from relax_core.config import Config
 from relax_core.interfaces.launcher import Demand
 from relax_core.placement import NoRoom, Seat, place_ranks, place_servers, slots_of
@@ -129,6 +130,13 @@ def test_the_local_plan_counts_among_the_visible_gpus(monkeypatch):
         Local().plan(job_of(Demand("judge", 1, devices=(7,))))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert Local().plan(job_of(Demand("engine", 2, 2))) == []
+
+
+def test_the_ranks_must_fit_to_check_a_run_but_not_to_evaluate_it(monkeypatch, run_settings, capsys):
+    monkeypatch.setattr("relax_core.builtin.local._gpu_count", lambda: 1)
+    assert main(["check", *run_settings, "run.ranks=8"]) == 2
+    assert "run.ranks is 8, but this machine has 1 GPU." in capsys.readouterr().err
+    assert main(["eval", *run_settings, "run.ranks=8"]) == 0
 
 
 class ShowsGpus(Program):

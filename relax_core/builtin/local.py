@@ -13,7 +13,7 @@ import psutil
 
 from relax_core.errors import UserError
 from relax_core.interfaces.launcher import Demand, Launcher, Running
-from relax_core.placement import NoRoom, Seat, Slot, gpus_each, place_servers, slots_of
+from relax_core.placement import NoRoom, Seat, Slot, counted, gpus_each, place_servers, slots_of
 from relax_core.rank_processes import RankProcesses, sockets_on
 from relax_core.serving.process import LOOPBACK, Process, Program
 
@@ -105,7 +105,7 @@ def _gpu_count() -> int:
 
 def _require_gpus(config: Config) -> None:
     if 0 < _gpu_count() < (config.run.ranks or 1) and "RANK" not in os.environ:
-        raise UserError(f"run.ranks is {config.run.ranks}, but this machine has {_gpu_count()} GPUs.")
+        raise UserError(f"run.ranks is {config.run.ranks}, but this machine has {counted(_gpu_count(), 'GPU')}.")
 
 
 def _gpu_names() -> list[str]:

@@ -61,6 +61,7 @@ class RlTask(Task):
         prompts = encoder.encode(chosen)
         _note_media(job, encoder, factory)
         teachers = Teachers(job, prompts)
+        job.config.run.ranks = 0  # Nothing trains, so only servers need a place.
         job.launcher.plan(job)
         with closing(Scoring(rewards, teachers)) as scoring:
             engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
