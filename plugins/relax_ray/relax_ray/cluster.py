@@ -8,9 +8,10 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from ipaddress import AddressValueError, IPv4Address
+from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -20,10 +21,8 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from relax_core import UserError
 from relax_core.placement import NoRoom, Seat
 
-T = TypeVar("T")
-
 # A node with any other address listens on every interface.
-LOOPBACK = {"127.0.0.1", "::1"}
+LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.5
 # Ray grants free GPUs in far less. After that, another job has taken them.
 GRANT_SECONDS = 10
@@ -44,13 +43,18 @@ def connect() -> str:
     """Return this node's address."""
     if not ray.is_initialized():
         _join()
-    require_token(node["NodeManagerAddress"] for node in ray.nodes())
+    check_addresses({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]})
     return ray.util.get_node_ip_address()
 
 
-def require_token(addresses: Iterable[str]) -> None:
-    """Ray connects only a client and a cluster of the same mode, so ours tells that of the cluster."""
-    if os.environ.get("RAY_AUTH_MODE", "token").lower() != "token" and set(addresses) - LOOPBACK:
+def check_addresses(addresses: set[str]) -> None:
+    for address in addresses:
+        try:
+            IPv4Address(address)
+        except AddressValueError:
+            raise UserError(f"The Ray node {address} needs an IPv4 address as its --node-ip-address.") from None
+    # Ray connects only a client and a cluster of the same mode, so ours tells that of the cluster.
+    if os.environ.get("RAY_AUTH_MODE", "token").lower() != "token" and addresses - {LOOPBACK}:
         raise UserError(
             "This Ray cluster has no authentication, so whoever reaches it can run code on it and read the run's keys. "
             "Start it, and Relax, with RAY_AUTH_MODE=token."
@@ -75,7 +79,7 @@ def free_gpus() -> dict[str, list[str]]:
     return {name: [f"free-{number}" for number in range(count)] for name, count in counts.items()}
 
 
-def when_there_is_room(seconds: float, attempt: Callable[[dict[str, list[str]]], T]) -> T:
+def when_there_is_room[T](seconds: float, attempt: Callable[[dict[str, list[str]]], T]) -> T:
     deadline, announced = time.monotonic() + seconds, False
     while True:
         try:

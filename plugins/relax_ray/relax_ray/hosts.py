@@ -4,18 +4,33 @@ import os
 import signal
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import ray
 
 from relax_core.rank_processes import RankProcesses, sockets_on
 from relax_core.serving.process import Process, Program
 
+# For an actor to start or to answer. One on a node that has just died does neither.
+ACTOR_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """They hold secrets, so they go with a call: Ray's head keeps the arguments of an actor's constructor."""
+
+    folder: str
+    inherited: Mapping[str, str]  # variables that give way to those of the node
+    imposed: Mapping[str, str]
+
+    def enter(self) -> None:
+        os.chdir(self.folder)
+        os.environ.update({**sockets_on(ray.util.get_node_ip_address()), **self.inherited, **os.environ})
+        os.environ.update(self.imposed)
+
 
 class Host:
-    def __init__(self, inherited: Mapping[str, str]) -> None:
-        """`inherited` is the environment of the run's command. It gives way to what is set on the node."""
-        self._address = ray.util.get_node_ip_address()
-        os.environ.update({**sockets_on(self._address), **inherited, **os.environ})
+    def __init__(self) -> None:
         # Ray's processes block it, and so would their children.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
@@ -27,17 +42,17 @@ class Host:
 class RankHost(Host):
     """The ranks of one node."""
 
-    def __init__(self, inherited: Mapping[str, str]) -> None:
-        super().__init__(inherited)
+    def __init__(self) -> None:
+        super().__init__()
         self._outputs = [tempfile.TemporaryFile("ab+") for _ in range(2)]  # noqa: SIM115
         self._sent = [0, 0]
 
     def sees(self, path: str) -> bool:
         return os.path.exists(path)
 
-    def start(self, arguments: Sequence[str], ranks: range, folder: str, environment: Mapping[str, str]) -> None:
-        os.chdir(folder)
-        self._ranks = RankProcesses(arguments, ranks, {**os.environ, **environment}, *self._outputs)
+    def start(self, arguments: Sequence[str], ranks: range, surroundings: Surroundings) -> None:
+        surroundings.enter()
+        self._ranks = RankProcesses(arguments, ranks, os.environ, *self._outputs)
 
     def report(self) -> tuple[dict[int, int | None], list[bytes]]:
         """The exit codes, and what was added to stdout and stderr since the last report."""
@@ -55,11 +70,10 @@ class RankHost(Host):
 # Ray would kill an ending actor's children, and so the keeper, whose job it is to end the server's whole group.
 @ray.remote(num_cpus=0, runtime_env={"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}})
 class ServerHost(Host):
-    def start(self, program: Program, gpus: Sequence[str] | None, folder: str, environment: Mapping[str, str]) -> str:
+    def start(self, program: Program, gpus: Sequence[str] | None, surroundings: Surroundings) -> str:
         """On `gpus`, or else on those that the actor holds. Return the server's URL."""
-        os.chdir(folder)
-        os.environ.update(environment)
-        self._process = Process(program, self._address, gpus or self.gpus())
+        surroundings.enter()
+        self._process = Process(program, ray.util.get_node_ip_address(), gpus or self.gpus())
         return self._process.url
 
     def has_ended(self) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -32,18 +33,23 @@ class Ray(Launcher):
     gpus_per_node: int = option(8, "The GPUs on each of launcher.nodes.", at_least=1, at_most=128)
 
     def __post_init__(self) -> None:
+        # Under `uv run`, Ray would upload the working folder, with all its models and keys, and install from it.
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         self._briefing = Briefing.from_environment()
+        self._trainers = self._briefing.trainers if self._briefing else []
         self._servers: Servers | None = None
         self._connecting = threading.Lock()  # Each pool has a thread of its own.
 
     def plan(self, job: Job) -> list[str]:
         for demand in job.demands.values():
-            _refuse_devices(demand)
-        if not (briefing := self._briefing):
+            if demand.devices:
+                key = demand.key
+                raise UserError(f"{key}.gpus names GPUs of one machine, but Ray chooses them. Set {key}.gpus_each.")
+        if job.planned_ranks and not self._briefing:  # They are planned, but do not run: this is `relax check`.
             return self._preview(job)
         slots = slots_of(job.demands.values())
         servers = job.ranks.on_first(lambda: self._connected().reserve(slots)) if slots else {}
-        return _described(briefing.trainers, servers)
+        return _described(self._trainers, servers)
 
     def run(self, config: Config, arguments: Sequence[str]) -> int:
         from relax_core.launcher import Supervisor
@@ -55,20 +61,14 @@ class Ray(Launcher):
     def address(self) -> str:
         return self._briefing.address if self._briefing else self._connected().address
 
-    @asynccontextmanager
-    async def running(self, job: Job, demand: Demand, index: int, program: Program) -> AsyncIterator[Running]:
-        _refuse_devices(demand)
-        # After `plan` all this is done already. An evaluation comes here without it.
-        servers = self._connected()
-        servers.reserve(slots_of([*job.demands.values(), demand]))
-        async with servers.running((demand, index), program) as server:
-            yield server
+    def running(self, job: Job, demand: Demand, index: int, program: Program) -> AbstractAsyncContextManager[Running]:
+        return self._connected().running((demand, index), program)
 
     def _connected(self) -> Servers:
         from relax_ray.servers import Servers
 
         with self._connecting:
-            self._servers = self._servers or Servers(self._briefing.trainers if self._briefing else [], self.wait)
+            self._servers = self._servers or Servers(self._trainers, self.wait)
             return self._servers
 
     def _preview(self, job: Job) -> list[str]:
@@ -84,12 +84,6 @@ class Ray(Launcher):
             return _described(trainers, place_servers(nodes, trainers, {}, slots_of(job.demands.values())))
         except NoRoom as error:
             raise error.among(nodes) from None
-
-
-def _refuse_devices(demand: Demand) -> None:
-    if demand.devices:
-        key = demand.key
-        raise UserError(f"{key}.gpus names GPUs of one machine, but Ray chooses them. Set {key}.gpus_each instead.")
 
 
 def _described(trainers: Sequence[Seat], servers: Mapping[Slot, Seat]) -> list[str]:

@@ -15,14 +15,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from relax_core.interfaces.launcher import Running
 from relax_core.placement import NoRoom, Seat, Slot, counted, gpus_each, place_servers
-from relax_core.rank_processes import RANK_VARIABLES, sockets_on
+from relax_core.rank_processes import sockets_on
 from relax_core.serving.process import Program
 from relax_core.serving.server import ServerError
-from relax_ray import briefing, cluster
-from relax_ray.hosts import ServerHost
-
-# For an actor to start or to answer. One on a node that has just died does neither.
-ACTOR_SECONDS = 120
+from relax_ray import cluster
+from relax_ray.hosts import ACTOR_SECONDS, ServerHost, Surroundings
 
 
 class Servers:
@@ -55,7 +52,7 @@ class Servers:
         demand, index = slot
         try:
             options, gpus = await self._place(slot)
-            async with self._hosted(ServerHost.options(**options), program, gpus) as server:  # type: ignore[attr-defined]
+            async with self._hosted(options, program, gpus) as server:
                 yield server
         finally:
             if index >= demand.servers:
@@ -105,20 +102,26 @@ class Servers:
             remove_placement_group(group)
 
     @asynccontextmanager
-    async def _hosted(self, actor: Any, program: Program, gpus: Sequence[str] | None) -> AsyncIterator[Running]:
-        # What made this process a rank, or fits its node alone, stays here.
-        own = {*RANK_VARIABLES, briefing.VARIABLE, "CUDA_VISIBLE_DEVICES"}
-        own |= {name for name, value in sockets_on(self.address).items() if os.environ.get(name) == value}
-        host = actor.remote({name: value for name, value in os.environ.items() if name not in own})
-        threads = {name: os.environ[name] for name in ["OMP_NUM_THREADS"] if name in os.environ}
+    async def _hosted(
+        self, options: dict[str, Any], program: Program, gpus: Sequence[str] | None
+    ) -> AsyncIterator[Running]:
+        host = ServerHost.options(**options).remote()  # type: ignore[attr-defined]
         try:
-            yield _Hosted(await _answer(host.start.remote(program, gpus, os.getcwd(), threads)), host)
+            yield _Hosted(await _answer(host.start.remote(program, gpus, self._surroundings())), host)
         finally:
             try:
                 with suppress(ServerError):
                     await _answer(host.kill.remote(), cluster.GRANT_SECONDS)
             finally:
                 ray.kill(host)
+
+    def _surroundings(self) -> Surroundings:
+        """The interfaces of this node may have other names on the server's."""
+        own = sockets_on(self.address)
+        inherited = {name: value for name, value in os.environ.items() if own.get(name) != value}
+        # Ray sets it to 1 in every actor.
+        threads = {name: value for name, value in inherited.items() if name == "OMP_NUM_THREADS"}
+        return Surroundings(os.getcwd(), inherited, threads)
 
 
 @dataclass

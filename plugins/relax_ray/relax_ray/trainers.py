@@ -1,16 +1,19 @@
 """A run's ranks on the cluster, as `relax train` sees them."""
 
+import fcntl
 import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -20,7 +23,7 @@ from relax_core.placement import Seat, place_ranks
 from relax_core.storage.runs import working_folder
 from relax_ray import cluster
 from relax_ray.briefing import Briefing
-from relax_ray.hosts import RankHost
+from relax_ray.hosts import ACTOR_SECONDS, RankHost, Surroundings
 
 
 @dataclass
@@ -33,6 +36,16 @@ class _Share:
     host: Any
     is_lost: bool = False
 
+    def answer(self, call: Any) -> Any:
+        """None once the actor is lost: with its node, or to Ray's watch over the node's memory."""
+        try:
+            return None if self.is_lost else ray.get(call)
+        except (RayActorError, OutOfMemoryError) as error:
+            why = ", which ran out of memory" if isinstance(error, OutOfMemoryError) else ""
+            _print([b"", f"Lost the ranks on {self.seat.node}{why}.\n".encode()])
+            self.is_lost = True
+            return None
+
 
 class Trainers:
     """They keep their GPUs over restarts, until a node is lost."""
@@ -43,11 +56,15 @@ class Trainers:
         self._shares: list[_Share] = []
 
     def start(self, environment: dict[str, str]) -> "Trainers":
+        has_lost_some = any(share.is_lost for share in self._shares)
         try:
-            if not self._shares or any(share.is_lost for share in self._shares):
+            if has_lost_some or not self._shares:
                 self._move_in()
-            ray.get([self._start(share, environment) for share in self._shares])
-        except RayActorError as error:
+            if has_lost_some:
+                self._outwait_lock()
+            for share, call in [(share, self._start(share, environment)) for share in self._shares]:
+                share.answer(call)
+        except RayError as error:
             raise RunError(f"A node could not start its ranks. Each needs the same Relax installed. {error}") from None
         return self
 
@@ -55,12 +72,7 @@ class Trainers:
         """This also prints what the ranks have printed."""
         codes: dict[int, int | None] = {}
         for share, report in [(share, share.host.report.remote()) for share in self._shares]:
-            try:
-                own, news = ray.get(report)
-            except RayActorError:
-                own, news = dict.fromkeys(share.ranks, -signal.SIGKILL), [b"", b""]
-                if not share.is_lost:
-                    news[1], share.is_lost = f"Lost the ranks on {share.seat.node}.\n".encode(), True
+            own, news = share.answer(report) or (dict.fromkeys(share.ranks, -signal.SIGKILL), [b"", b""])
             codes |= own
             _print(news)
         return codes
@@ -74,7 +86,8 @@ class Trainers:
         own["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         own["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(share.node.cpus_per_gpu))
         own["CUDA_VISIBLE_DEVICES"] = ",".join(share.seat.gpus)
-        return share.host.start.remote(self._arguments, share.ranks, os.getcwd(), environment | own)
+        surroundings = Surroundings(os.getcwd(), dict(os.environ), environment | own)
+        return share.host.start.remote(self._arguments, share.ranks, surroundings)
 
     def _move_in(self) -> None:
         if self._group:
@@ -88,14 +101,29 @@ class Trainers:
         hosts = [
             RankHost.options(  # type: ignore[attr-defined]
                 num_gpus=len(seat.gpus), scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle)
-            ).remote(dict(os.environ))
+            ).remote()
             for bundle, seat in enumerate(seats)
         ]
+        held = ray.get([host.gpus.remote() for host in hosts], timeout=ACTOR_SECONDS)
         self._shares, first = [], 0
-        for seat, host, gpus in zip(seats, hosts, ray.get([host.gpus.remote() for host in hosts]), strict=True):
+        for seat, host, gpus in zip(seats, hosts, held, strict=True):
             self._shares.append(_Share(Seat(seat.node, gpus), nodes[seat.node], range(first, first + len(gpus)), host))
             first += len(gpus)
         self._require_shared_disk()
+
+    def _outwait_lock(self) -> None:
+        """A shared disk keeps a dead node's lock for minutes. The new ranks would take it for another run's."""
+        from relax_core.run_folder import LOCK
+
+        deadline, announced = time.monotonic() + self._config.run.timeout, False
+        with suppress(OSError), (working_folder(self._config.run.dir) / LOCK).open("r+") as lock:
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not announced:
+                    _print([b"", b"Waiting for the lost ranks' lock on run.dir to lapse.\n"])
+                    announced = True
+                time.sleep(cluster.POLL_SECONDS)
 
     def _require_shared_disk(self) -> None:
         """Else each node would save its shards to a disk of its own, and no checkpoint would be whole."""

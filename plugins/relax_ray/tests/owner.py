@@ -30,7 +30,7 @@ while True:
 
 class Small(Program):
     def invocation(self, host, port, folder):
-        return [sys.executable, "-ISc", SERVER, host, str(port)], {}
+        return [sys.executable, "-ISc", SERVER, host, str(port)], {"FOLDER": str(folder)}
 
 
 async def obey(launcher, job):

@@ -1,6 +1,8 @@
 """What needs no cluster."""
 
 import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -66,11 +68,32 @@ def test_a_head_that_is_not_there_is_refused_at_once(monkeypatch):
 
 
 def test_only_a_cluster_on_loopback_may_go_without_a_token(monkeypatch):
-    from relax_ray.cluster import require_token
+    from relax_ray.cluster import check_addresses
 
     monkeypatch.delenv("RAY_AUTH_MODE", raising=False)
-    require_token(["127.0.0.1", "127.0.0.2"])
+    check_addresses({"127.0.0.1", "127.0.0.2"})
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
-    require_token(["127.0.0.1"])
+    check_addresses({"127.0.0.1"})
     with pytest.raises(UserError, match="RAY_AUTH_MODE=token"):
-        require_token(["127.0.0.1", "127.0.0.2"])
+        check_addresses({"127.0.0.1", "127.0.0.2"})
+
+
+@pytest.mark.parametrize("address", ["::1", "localhost"])
+def test_a_node_needs_an_ipv4_address(address):
+    from relax_ray.cluster import check_addresses
+
+    with pytest.raises(UserError, match=f"node {address} needs an IPv4 address"):
+        check_addresses({address})
+
+
+def test_an_evaluation_without_servers_needs_no_cluster(monkeypatch, settings):
+    monkeypatch.setattr("relax_ray.cluster.connect", lambda: pytest.fail("Ray was called"))
+    assert main(["eval", *settings, "run.ranks=16"]) == 0
+
+
+def test_ray_is_told_not_to_upload_the_working_folder():
+    code = (
+        "from relax_ray.launcher import Ray; Ray()\n"
+        "from ray._private.ray_constants import RAY_ENABLE_UV_RUN_RUNTIME_ENV as uploads; assert not uploads"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, env={})

@@ -1,5 +1,6 @@
 """Ranks on a real cluster of two nodes."""
 
+import fcntl
 import signal
 from pathlib import Path
 
@@ -48,7 +49,12 @@ def test_the_ranks_of_a_lost_node_move_to_one_that_joins(start_cluster, settings
         run.until(is_reached)
         cluster.nodes.ask("remove", cluster.node_of(cluster.ranks()[0]))
     run.until(lambda: "Waiting up to" in run.printed)
-    cluster.nodes.ask("add", 1)
+    # A shared disk goes on holding the lock of a node that has died.
+    with (tmp_path / "run" / ".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        cluster.nodes.ask("add", 1)
+        run.until(lambda: "lock on run.dir" in run.printed)
+        assert not cluster.ranks()
     printed = run.ends_with(0)
     assert "Lost the ranks on" in printed and "Resuming after step 2" in printed
     assert_as_if_alone(cluster, settings, tmp_path)

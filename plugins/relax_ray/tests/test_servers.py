@@ -50,13 +50,15 @@ def test_pools_fail_scale_and_end_with_their_owner(start_cluster):
     cluster = start_cluster(8, 8)
     demands = [{"key": "judge", "servers": 1, "gpus_each": 2}, {"key": "engine", "servers": 1, "gpus_each": 8}]
     variables = {"RANK": "0", "TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHINDUCTOR_CACHE_DIR": "/kept"}
-    owner = Owner(cluster, *demands, wait=5, **variables)
+    owner = Owner(cluster, *demands, wait=5, OMP_NUM_THREADS="3", GLOO_SOCKET_IFNAME="chosen", **variables)
     judge, engine = owner.start("judge", 0), owner.start("engine", 0)
     judge_devices = devices(cluster, judge)
     assert (len(judge_devices), len(devices(cluster, engine))) == (2, 8)
     assert cluster.node_of(judge) != cluster.node_of(engine)
     assert any(cluster.node_of(engine)[:8] in line and "1 engine server of 8 GPUs" in line for line in owner.plan)
     assert judge.environ().keys() & variables.keys() == {"TORCHINDUCTOR_CACHE_DIR"}
+    told = {"OMP_NUM_THREADS": "3", "GLOO_SOCKET_IFNAME": "chosen", "NCCL_SOCKET_IFNAME": "=lo"}
+    assert told.items() <= judge.environ().items()
     assert judge.cwd() == os.getcwd()
 
     listening = {
@@ -87,8 +89,10 @@ def test_pools_fail_scale_and_end_with_their_owner(start_cluster):
     Owner(cluster, {"key": "engine", "servers": 1, "gpus_each": 6}, wait=30).script.close()
 
     everything = [*family(judge), *family(engine)]
+    assert os.path.isdir(folder_with_key := engine.environ()["FOLDER"])
     owner.script.process.kill()
     cluster.assert_all_end(everything)
+    assert not os.path.exists(folder_with_key)
     assert len(Owner(cluster, {"key": "engine", "servers": 2, "gpus_each": 8}, wait=30).plan) == 2
 
 

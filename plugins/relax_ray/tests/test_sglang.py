@@ -5,8 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import quote
 
+import httpx2
 import psutil
 import pytest
+
+from relax_core.serving.process import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[3]
 
@@ -73,6 +76,32 @@ def test_an_async_run_agrees_with_its_server_where_the_weights_stood_still(start
     gaps = series(tmp_path, "logprob_gap")
     assert gaps[0] < 1e-4 and gaps[3] < 1e-4
     assert max(series(tmp_path, "staleness/max")) == 1 and min(series(tmp_path, "grad_norm")[:2]) > 0
+
+
+@pytest.mark.long
+def test_a_pool_grows_loses_a_server_and_shrinks(start_cluster, sglang, held_in, tmp_path):
+    cluster, control = start_cluster(1, 2), f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    routes = httpx2.Client(base_url=f"http://{control}/rollout", headers={"Authorization": "Bearer k"}, trust_env=False)
+
+    def states():
+        return [engine["status"] for engine in routes.get("/engines").json()["models"]["default"]["engines"]]
+
+    with routes, held_in(5) as in_last_step:
+        with held_in(4) as in_fourth_step:
+            with held_in(2) as is_reached:
+                run = cluster.relax("train", *sglang, f"engine.control={control}", SGLANG_ADMIN_API_KEY="k")
+                run.until(is_reached)
+                (first,) = servers_of(cluster)
+                routes.post("/scale_out", json={"num_replicas": 2}).raise_for_status()
+                run.until(lambda: states() == ["ACTIVE", "ACTIVE"])
+                (added,) = set(servers_of(cluster)) - {first}
+                first.kill()
+            run.until(lambda: in_fourth_step() and "out of the pool" in run.printed and states() == ["ACTIVE"] * 2)
+        routes.post("/scale_in", json={"num_replicas": 1}).raise_for_status()
+        run.until(lambda: in_last_step() and states() == ["ACTIVE"])
+        cluster.assert_all_end([added])
+    assert "Starting the ranks again" not in run.ends_with(0)
+    assert_on_policy(tmp_path)
 
 
 @pytest.mark.long
