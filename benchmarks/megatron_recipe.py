@@ -9,12 +9,14 @@ from functools import partial
 
 import numpy as np
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerLayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from relax_megatron.layers import RmsNorm, rotated
+from relax_megatron.optimizer import with_gradient_buffers
 from relax_megatron.stage import Stage
 from torch import Tensor, nn
 
@@ -56,8 +58,9 @@ class Recipe:
     def __init__(self, stage: Stage) -> None:
         """With the sizes and the weights of a stage that holds a whole dense model."""
         bridge, self._rotary, self._like = stage.bridge, stage.rotary, stage.norm.weight
-        config = replace(stage.config, cross_entropy_loss_fusion=True, finalize_model_grads_func=finalize_model_grads)
-        layers = [bridge.layer(number) for number in range(config.num_layers)]
+        fusions = {"bias_activation_fusion": True, "cross_entropy_loss_fusion": True}
+        config = replace(stage.config, **fusions, finalize_model_grads_func=finalize_model_grads)
+        layers = [replace(bridge.layer(number), module=TransformerLayer) for number in range(config.num_layers)]
         for layer in layers:
             layer.submodules.self_attention.submodules.core_attention = FlashAttention
         model = GPTModel(
@@ -67,8 +70,7 @@ class Recipe:
         for name, parameter in model.named_parameters():
             prefix = next(prefix for prefix in STAGE_NAMES if name.startswith(prefix))
             parameter.detach().copy_(stage.get_parameter(STAGE_NAMES[prefix] + name.removeprefix(prefix)).detach())
-        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self._model = DistributedDataParallel(config, buffers, model)
+        self._model = with_gradient_buffers(model, stage.groups)
         settings = OptimizerConfig(lr=1e-9, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
         self._optimizer = get_megatron_optimizer(settings, [self._model], use_gloo_process_groups=False)
         for group in self._optimizer.param_groups:

@@ -74,6 +74,7 @@ class Stage(MegatronModule):
     def compile_layers(self) -> None:
         """Those with no collective inside. Uncompiled, a small model's layers wait for the host."""
         if self.groups.tp.size() * self.groups.cp.size() == 1 and not uses_transformer_engine():
+            self.config.bias_activation_fusion = False  # The compiler writes that kernel itself.
             for layer in self.layers.values():
                 has_experts = any(isinstance(module, MoELayer) for module in layer.modules())
                 part: Any = layer.self_attention if has_experts else layer

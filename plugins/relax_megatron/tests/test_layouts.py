@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from relax_megatron.testing import Trainee, on_ranks, uneven_groups
+from relax_megatron.testing import PlainRun, Trainee, on_ranks, uneven_groups
 from torch._dynamo.testing import CompileCounter
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("megatron")]
@@ -33,7 +33,6 @@ def backend(settings):
         ("qwen3_moe", 2, "tp=2"),
         ("qwen3_moe", 4, "ep=2"),
         ("qwen3_moe", 4, "tp=2 cp=2 ep=4"),
-        ("qwen3_moe", 4, "pp=2 ep=2"),
         pytest.param("llama", 8, "cp=2 pp=2", marks=pytest.mark.long),
         pytest.param("qwen2", 8, "cp=2", marks=pytest.mark.long),
         pytest.param("qwen3_moe", 8, "cp=2 tp=2 ep=2", marks=pytest.mark.long),
@@ -42,6 +41,17 @@ def backend(settings):
 )
 def test_a_layout_trains_like_transformers(plain, kind, ranks, settings):
     on_ranks(ranks, plain(kind).check, *backend(f"micro_batch_tokens=64 {settings}"))
+
+
+def test_ranks_keep_step_when_one_has_all_the_samples_or_none_has_any(tiny):
+    def run():
+        trainee = plain.check(*backend("micro_batch_tokens=30 pp=2 interleave=2 ep=2"))
+        trainee.groups = []
+        assert trainee.backend.predict([], "logp") == []
+        assert trainee.update() == 0
+
+    plain = PlainRun(tiny("qwen3_moe"), groups=uneven_groups()[:1])
+    on_ranks(4, run)
 
 
 @pytest.mark.gpu

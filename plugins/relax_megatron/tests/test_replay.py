@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from relax_megatron.testing import TEMPERATURE, PlainRun, Trainee, on_ranks, write_model
@@ -37,6 +38,21 @@ def replayed(tmp_path_factory):
 )
 def test_a_layout_trains_through_the_given_experts(replayed, ranks, settings):
     on_ranks(ranks, replayed.check, *(f"backend.{one}" for one in ["micro_batch_tokens=30", *settings.split()]))
+
+
+def test_a_rank_whose_experts_get_no_token_keeps_step(tiny):
+    samples = [sample for group in GROUPS for sample in group]
+    first_two = np.tile(np.uint8([0, 1]), (1, 4, 1))
+    groups = [[replace(s, experts=first_two.repeat(len(s.ids) - 1, 0)) for s in samples[i::2]] for i in range(2)]
+
+    def run():
+        trainee = Trainee(model, "backend.ep=2", groups=groups)
+        assert trainee.update() == pytest.approx(plain.norms[0], rel=1e-4)
+        moments = trainee.state()["exp_avg/model.layers.0.mlp.experts.down_proj"]
+        assert moments.flatten(1).any(1).tolist() == [True, True, False, False]
+
+    plain = PlainReplay(model := tiny("qwen3_moe"), groups=groups)
+    on_ranks(2, run)
 
 
 @pytest.mark.parametrize("rank", [0, 4])
