@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from relax_core import UserError
 from relax_core.interfaces.backend import ADAPTER_FOLDER, Backend, Objective, Observer
 from relax_core.job import Job
 from relax_core.modeling.forest import filler
@@ -36,8 +35,6 @@ class MegatronBackend(Backend):
         self._job, self._groups = job, groups_of(job.ranks, settings)
         job.classes = head.classes or job.classes
         bridge = bridge_of(job, head.classes)
-        if job.uses_media and not bridge.reads_media:
-            raise UserError("The data has media, but the backend megatron runs this model only on text.")
         self._adapters = adapters_of(job, bridge)
         self._has_reference, self._frozen = reference, None
         if reference and not self._adapters:

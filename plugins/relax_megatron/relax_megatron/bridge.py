@@ -163,7 +163,9 @@ def bridge_of(job: Job, classes: Classes | None = None) -> MegatronBridge:
             f"The backend megatron needs a model's outline, which {job.config.bridge['name']} does not give."
         )
     bridge: MegatronBridge = job.registry.load(KIND, model_type)(outline)
-    bridge.reads_media &= job.uses_media
+    if job.uses_media and not bridge.reads_media:
+        raise UserError(f"data.path has media, but the backend megatron runs {model_type} models only on text.")
+    bridge.reads_media = job.uses_media
     bridge.check()
     mapped = {name for source in bridge.sources().values() for name in source.names}
     for name in bridge.weight_names:

@@ -16,7 +16,7 @@ ALIGNMENT = 8
 
 class Router(TopKRouter):
     def gating(self, input: Tensor) -> Tensor:
-        """As the sampler computes it. megatron-core's own does not run without Transformer Engine."""
+        """As the sampler computes it, and not in float32 as megatron-core does."""
         return F.linear(input, self.weight).float()
 
 

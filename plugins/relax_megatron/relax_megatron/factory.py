@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from relax_core import UserError
+from relax_core.errors import describe
 from relax_core.interfaces.backend import Backend, BackendFactory
 from relax_core.interfaces.bridge import LanguageModel
 from relax_core.job import Job
@@ -17,6 +18,7 @@ from relax_megatron.experts import ALIGNMENT
 from relax_megatron.export import export_model
 from relax_megatron.layout import Settings
 from relax_megatron.lora import adapters_of
+from relax_megatron.model import transformer_config
 from relax_megatron.mtp import mtp_of
 
 
@@ -26,6 +28,10 @@ class Megatron(Settings, BackendFactory):
         self._check_ranks(job.planned_ranks)
         bridge = bridge_of(job)
         self._check_model(bridge)
+        try:
+            transformer_config(job, self, bridge)
+        except (ValueError, AssertionError) as error:
+            raise UserError(f"model.path: megatron-core cannot build this model. {describe(error)}") from error
         adapters_of(job, bridge)
         mtp_of(job, bridge)
 

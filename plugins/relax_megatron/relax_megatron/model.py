@@ -55,7 +55,7 @@ class ShardedModel:
         self._stored, self._mtp = StoredWeights(job.model_path), mtp
         if not job.on_gpu:
             redirect_cuda()
-        self.config = _transformer_config(job, layout, bridge)
+        self.config = transformer_config(job, layout, bridge)
         indices = range(groups.megatron.pp.rank(), layout.stages, layout.pp)
         self.stages = [(mtp or bridge).stage(bridge, self.config, groups, index) for index in indices]
         self.shapes = bridge.shapes | (adapters.shapes if adapters else {}) | (mtp.shapes if mtp else {})
@@ -156,7 +156,7 @@ class ShardedModel:
         return self._stored.read(name, self.shapes[name], source, offsets, sizes)
 
 
-def _transformer_config(job: Job, layout: Settings, bridge: MegatronBridge) -> TransformerConfig:
+def transformer_config(job: Job, layout: Settings, bridge: MegatronBridge) -> TransformerConfig:
     settings = {
         # Only to pass its check: a stage chooses its own layers.
         "num_layers": -(-bridge.config.num_hidden_layers // layout.stages) * layout.stages,

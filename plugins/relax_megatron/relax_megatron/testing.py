@@ -1,5 +1,6 @@
 """For the tests of a bridge: runs a layout on real processes, and holds it against plain transformers."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -30,6 +31,12 @@ from relax_megatron.sources import region
 
 TEMPERATURE, LR, WEIGHT_DECAY, STEPS = 0.7, 5e-4, 0.1, 2
 TOLERANCE = 1e-4
+IMPORTED_BY_RANKS = (
+    "relax_megatron.factory",
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+    "megatron.core.models.mimo",
+    "transformers.models.auto.processing_auto",
+)
 Groups = Sequence[Sequence[Sample]]
 
 
@@ -165,7 +172,8 @@ def on_ranks(count: int, function: Callable[..., object], *args: Any, seconds: f
             pytest.skip("several ranks are tested with CUDA_VISIBLE_DEVICES empty")
         function(*args)
         return
-    import_module("relax_megatron.factory")
+    for module in IMPORTED_BY_RANKS:
+        import_module(module)
     context, running = multiprocessing.get_context("fork"), {}
     with TemporaryDirectory() as folder:
         for rank in range(count):
@@ -192,6 +200,7 @@ def on_ranks(count: int, function: Callable[..., object], *args: Any, seconds: f
 
 
 def _rank(rank: int, count: int, folder: str, report: Connection, function: Callable[..., object], args: Any) -> None:
+    gc.freeze()  # A collection would copy every page that the fork shares.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
     torch.set_num_threads(1)

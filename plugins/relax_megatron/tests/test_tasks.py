@@ -86,6 +86,7 @@ def test_a_classifiers_adapter_is_exported_from_a_checkpoint(tiny, settings_of, 
         ("llama", {}, "model.lora.rank=2 model.lora.targets=[qproj]", "Did you mean q_proj"),
         ("qwen3_moe", {}, "run.ranks=3 backend.ep=3", "backend.ep=3 does not divide the model's 4 experts"),
         ("qwen3_moe", {}, "run.ranks=2 backend.ep=4", "backend.ep=4 x backend.pp=1 = 4 does not divide"),
+        ("qwen3_moe", {"num_experts_per_tok": 1, "norm_topk_prob": True}, "", "megatron-core cannot build this model"),
         ("gpt2", {}, "", "no bridge for gpt2 models"),
     ],
 )
