@@ -2,6 +2,7 @@
 
 import os
 import socket
+import tempfile
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from relax_core.builtin.sglang.layout import Layout, Snapshot
 from relax_core.builtin.sglang.program import MEMORY_LOADER
 from relax_core.builtin.sglang.sync import ServerSync
 from relax_core.ranks import Ranks
+
+SHARED_MEMORY = "/dev/shm"
 
 
 @dataclass
@@ -35,11 +38,13 @@ class SharedMemory(Delivery):
 
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         self._layout, self._ranks, self._snapshot = layout, ranks, None
-        self._descriptor, host = os.memfd_create("relax-weights"), socket.gethostname()
-        path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self._file, host = tempfile.TemporaryFile(dir=SHARED_MEMORY), socket.gethostname()  # noqa: SIM115
+        path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self._paths = dict(reversed(ranks.gather([(host, path)])))
-        if self._paths[host] == path:
-            self._snapshot = Snapshot(torch.from_file(path, shared=True, size=layout.size, dtype=layout.dtype))
+        with ranks.failing_together():
+            if self._paths[host] == path:
+                self._reserve(layout.size * layout.dtype.itemsize)
+                self._snapshot = Snapshot(torch.from_file(path, shared=True, size=layout.size, dtype=layout.dtype))
 
     def pack(self, weights: Weights) -> Iterable[Parcel]:
         if self._snapshot:
@@ -57,4 +62,12 @@ class SharedMemory(Delivery):
 
     def close(self) -> None:
         self._snapshot = None
-        os.close(self._descriptor)
+        self._file.close()
+
+    def _reserve(self, size: int) -> None:
+        """Now, since a write to memory that is not there would kill the process."""
+        try:
+            os.posix_fallocate(self._file.fileno(), 0, size)
+        except OSError as error:
+            need = f"weight_sync.name=shared needs {size / 2**30:.1f} GiB in {SHARED_MEMORY}"
+            raise UserError(f"{need}: {error.strerror}. Enlarge it, as by Docker's --shm-size, or use delta.") from None
