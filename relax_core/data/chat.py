@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 from relax_core.data.conversation import Conversation
 from relax_core.data.templating.plain import Plain, raw_texts
 from relax_core.data.templating.template import ChatTemplate
-from relax_core.data.templating.tokens import QUOTE, missing_bos, tokenise
+from relax_core.data.templating.tokens import QUOTE, missing_bos, token_ids
 from relax_core.interfaces.dialect import LossMaskDialect
 from relax_core.samples import Ids, Sample
 
@@ -31,8 +31,8 @@ def prompt_ids(tokenizer: PreTrainedTokenizerBase, conversation: Conversation, *
     """What a sampler or a classifier is given. Each media part is the template's one placeholder."""
     if templated:
         chat = ChatTemplate.of(tokenizer, conversation.tools).render(conversation, open_reply=True)
-        return np.array(tokenise(tokenizer, chat.text)[0], np.int32)
-    ids, _ = tokenise(tokenizer, "".join(raw_texts(conversation)))
+        return np.array(token_ids(tokenizer, chat.text), np.int32)
+    ids = token_ids(tokenizer, "".join(raw_texts(conversation)))
     return np.array(missing_bos(tokenizer, ids) + ids, np.int32)
 
 

@@ -1,9 +1,11 @@
 """Scores tokens in this process, on a thread of its own. Queries are packed, so shared prefixes run once."""
 
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ from relax_core.modeling.forest import filler
 from relax_core.modeling.heads import Head, tempered
 from relax_core.modeling.packing import MicroBatch, Packing
 from relax_core.modeling.placement import CPU_TOKENS, GPU_TOKENS
-from relax_core.samples import Sample
+from relax_core.samples import Sample, upload
 
 LOGITS_PER_CHUNK = {"cuda": 2**27, "cpu": 2**24}
 
@@ -37,13 +39,14 @@ class _CandidateHead(Head):
     def __init__(self, vocab_size: int) -> None:
         super().__init__()
         self.vocab_size = vocab_size
-        self.candidates: list[int] = []
+        self.candidates = np.empty(0, np.int64)
 
     def attach(self, model: OutputLayer, *, compiles: bool) -> None:
         self._logits = model.logits
 
     def forward(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        wanted = torch.cat([targets[:, None], targets.new_tensor(self.candidates).expand(len(targets), -1)], 1)
+        candidates = upload(self.candidates, targets.device).expand(len(targets), -1)
+        wanted = torch.cat([targets[:, None], candidates], 1)
         rows = max(1, LOGITS_PER_CHUNK[hidden.device.type] // self.vocab_size)
         chunks = [
             tempered(self._logits(states), self.vocab_size, 1.0).log_softmax(-1).gather(1, ids)
@@ -70,13 +73,13 @@ class EmbeddedScorer(Scorer):
             if job.compiles:
                 compile_blocks(model)
             # Compile now, while no other thread runs a model.
-            self._run(self._packing.of([_sample(Query(ids, 1)) for ids in filler(GPU_TOKENS // 4)]), [])
+            self._start(self._packing.of([_sample(Query(ids, 1)) for ids in filler(GPU_TOKENS // 4)]))()
 
     def score(self, queries: Sequence[Query]) -> list[Future[Scores]]:
         for query in queries:
             if not 0 < query.start <= len(query.ids) <= self._max_length:
                 raise ValueError(f"A query needs a start above 0, within its at most {self._max_length} tokens.")
-            ids = np.append(query.ids, query.candidates)
+            ids = np.append(query.ids, np.array(query.candidates, np.int32))
             if ids.min() < 0 or ids.max() >= self._head.vocab_size:
                 raise ValueError(f"A query has an id outside the model's {self._head.vocab_size} tokens.")
         call = [_Asked(query, Future()) for query in queries]
@@ -100,32 +103,48 @@ class EmbeddedScorer(Scorer):
         with self._lock:
             count = len(self._calls) if self._merges_calls else 1
             calls, self._calls = self._calls[:count], self._calls[count:]
-        waiting = [asked for call in calls for asked in call]
+        waiting = deque(chain(*calls))
+        candidates = sorted({token for asked in waiting for token in asked.query.candidates})
+        self._head.candidates = np.array(candidates, np.int64)
         try:
-            for micro_batch in self._packing.in_order([_sample(a.query) for a in call] for call in calls):
-                self._require_open()
-                size = len(micro_batch.samples)
-                self._answer(micro_batch, waiting[:size])
-                waiting = waiting[size:]
+            started = map(self._start, self._packing.in_order([_sample(a.query) for a in call] for call in calls))
+            # A GPU gets its next micro-batch before it is asked for the last one's answers, and so never waits.
+            for answers in _one_ahead(started):
+                for rows in answers():
+                    query, future = waiting[0]
+                    steps, columns = len(query.ids) - query.start, 1 + np.searchsorted(candidates, query.candidates)
+                    future.set_result(Scores(rows[:steps, 0].copy(), rows[steps, columns]))
+                    waiting.popleft()
         except Exception as error:
             failure = error if isinstance(error, RunError) else RunError(f"{self._key}: {describe(error)}")
             for asked in waiting:
                 asked.future.set_exception(failure)
 
-    def _answer(self, micro_batch: MicroBatch, batch: list[_Asked]) -> None:
-        candidates = sorted({token for asked in batch for token in asked.query.candidates})
-        for (query, future), rows in zip(batch, self._run(micro_batch, candidates), strict=True):
-            steps = len(query.ids) - query.start
-            columns = 1 + np.searchsorted(candidates, query.candidates)
-            future.set_result(Scores(rows[:steps, 0].copy(), rows[steps, columns]))
-
-    def _run(self, micro_batch: MicroBatch, candidates: list[int]) -> np.ndarray:
-        self._head.candidates = candidates
+    def _start(self, micro_batch: MicroBatch) -> Callable[[], np.ndarray]:
+        """The function returned waits for the log-probs."""
+        self._require_open()
         with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            return self._model(micro_batch)["logp"].cpu().numpy()
+            logp = self._model(micro_batch)["logp"].to("cpu", non_blocking=True)
+        copied = self._stream.record_event() if self._stream else None
+
+        def result() -> np.ndarray:
+            if copied:
+                copied.synchronize()
+            return logp.numpy()
+
+        return result
+
+
+def _one_ahead[T](items: Iterable[T]) -> Iterator[T]:
+    """Each item comes once the next has been made."""
+    held: list[T] = []
+    for item in items:
+        yield from held
+        held = [item]
+    yield from held
 
 
 def _sample(query: Query) -> Sample:
     """With one more token, in whose place the candidates are read."""
-    ids = np.append(query.ids, 0).astype(np.int32)
+    ids = np.append(query.ids, np.int32(0)).astype(np.int32, copy=False)
     return Sample(ids, np.arange(len(ids)) >= query.start)

@@ -39,18 +39,8 @@ class Quoter:
 
 def tokenise(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], list[Span]]:
     """The ids of `text`, with no BOS added, and where each lies in it."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError("The text holds half of a surrogate pair, which is not valid Unicode.") from error
-    if not tokenizer.is_fast:
-        raise UserError("The model's tokenizer does not report where tokens lie. It needs a tokenizer.json.")
+    backend = _backend_for(tokenizer, text)
     if QUOTE not in text:
-        # Calling the tokenizer itself costs more. Like it, reset what an earlier call left switched on.
-        backend = tokenizer.backend_tokenizer
-        if backend.truncation or backend.padding:
-            backend.no_truncation()
-            backend.no_padding()
         encoding = backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
     reader, added = _quote_reader(tokenizer)
@@ -62,6 +52,28 @@ def tokenise(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], 
         if index < len(ids) and ids[index] in added and offsets[index][0] < quote.start():
             raise UserError(f"A message contains {added[ids[index]]}, which this tokenizer cannot keep as text.")
     return ids, offsets
+
+
+def token_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The ids that `tokenise` gives, faster, and while other threads run."""
+    if QUOTE in text:
+        return tokenise(tokenizer, text)[0]
+    return _backend_for(tokenizer, text).encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def _backend_for(tokenizer: PreTrainedTokenizerBase, text: str) -> Tokenizer:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError("The text holds half of a surrogate pair, which is not valid Unicode.") from error
+    if not tokenizer.is_fast:
+        raise UserError("The model's tokenizer does not report where tokens lie. It needs a tokenizer.json.")
+    # Calling the tokenizer itself costs more. Like it, reset what an earlier call left switched on.
+    backend = tokenizer.backend_tokenizer
+    if backend.truncation or backend.padding:
+        backend.no_truncation()
+        backend.no_padding()
+    return backend
 
 
 @lru_cache(maxsize=8)
