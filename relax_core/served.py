@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from relax_core.config_parser import parse_options
 from relax_core.errors import UserError
@@ -26,10 +26,7 @@ class TeacherSettings(ServedSettings):
     weight: float = option(1.0, "Multiplies the reverse KL of each token, which is taken off its advantage.", above=0)
 
 
-S = TypeVar("S", bound=ServedSettings)
-
-
-def read_served(job: Job, section: str, schema: type[S]) -> dict[str, S]:
+def read_served[S: ServedSettings](job: Job, section: str, schema: type[S]) -> dict[str, S]:
     """The models in a section of the config, by name. Their defaults are written back."""
     written, found = getattr(job.config, section), {}
     for name, options in written.items():

@@ -80,6 +80,7 @@ def test_each_route_moves_to_its_own_teacher(alone, train, routed, teachers, tin
         assert last[f"teacher_kl/{name}"] < before / 3
 
 
+@pytest.mark.slow
 def test_the_gradient_is_that_of_the_reward_less_the_weighted_kl(train, routed, teachers, tiny):
     run = train(
         *routed, "teachers.letters.weight=0.25", "estimator.name=dr_grpo", "run.steps=1", "rollout.prompts_per_step=8"
@@ -104,6 +105,7 @@ def test_the_gradient_is_that_of_the_reward_less_the_weighted_kl(train, routed, 
         assert run.metrics[0][f"teacher_kl/{name}"] == pytest.approx(sum(values) / len(values), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_taken_further_equals_an_unbroken_one(alone, train, routed):
     whole, broken = train(*routed), train(*routed, "run.steps=2")
     assert main(["train", str(broken.folder / "config.yaml"), "run.steps=3"]) == 0
@@ -132,3 +134,8 @@ def test_mistakes_are_refused_before_weights_load(alone, run_settings, routed, t
     }.items():
         assert main(["check", *run_settings, *routed, *mistake.split("|")]) == 2, mistake
         assert message in capsys.readouterr().err
+
+
+def test_a_source_that_no_row_has_is_pointed_out(alone, run_settings, routed, caplog):
+    assert main(["check", *run_settings, *routed, "teachers.digits.sources=[digit]"]) == 0
+    assert "teachers.digits.sources: no row has the source 'digit'. Did you mean digits?" in caplog.text

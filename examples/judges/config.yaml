@@ -1,11 +1,11 @@
 # From the repository's root: relax train examples/judges/config.yaml
-# These judges are small enough for a CPU, and too small to judge well. On a GPU, name larger ones.
+# Sized for minutes on a CPU: these judges are too small to judge well. On a GPU, name larger ones and take more steps.
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {path: examples/judges/prompts.jsonl}
-rollout: {prompts_per_step: 4, group_size: 4, max_tokens: 40}
+rollout: {prompts_per_step: 2, group_size: 8, max_tokens: 32}
 optim: {lr: 2e-5}
-eval: {holdout: 8, samples: 4}
-run: {dir: runs/judges, steps: 12}
+eval: {holdout: 2, samples: 4}
+run: {dir: runs/judges, steps: 4}
 
 judges:
   quality: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_length: 1024}

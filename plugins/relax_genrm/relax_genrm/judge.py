@@ -10,7 +10,7 @@ from relax_core import option
 from relax_core.interfaces.engine import EngineFactory
 from relax_core.served import ServedModel, ServedSettings
 
-Chat = list[dict[str, Any]]
+type Chat = list[dict[str, Any]]
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Answer:
 
 class NoVerdict(Exception):
     """This chat alone failed."""
+
+
+class Busy(NoVerdict):
+    """The server kept turning it away, through no fault of the chat."""
 
 
 class Judge(ABC):

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any, TypeVar
+from typing import Any
 
 import tenacity
 
@@ -21,9 +21,7 @@ from relax_core.serving.background import Background
 from relax_core.serving.pool import HOPELESS_STARTS, Pool, Steward
 from relax_core.serving.server import Server, ServerError
 from relax_core.serving.sources import Attached, is_address
-from relax_genrm.judge import Answer, Chat, Judge, JudgeFactory, JudgeSettings, NoVerdict, Sampling
-
-T = TypeVar("T")
+from relax_genrm.judge import Answer, Busy, Chat, Judge, JudgeFactory, JudgeSettings, NoVerdict, Sampling
 
 PROBE_SECONDS = 30
 TOP_LOGPROBS = 20  # the most that OpenAI gives
@@ -103,7 +101,9 @@ class OpenAiJudge(Judge):
             shares = [0.0] * len(words)
             for likely in choice["logprobs"]["content"][0]["top_logprobs"]:
                 start = likely["token"].strip().casefold()
-                if len(found := [i for i, word in enumerate(words) if word.casefold().startswith(start)]) == 1:
+                # One letter of a longer verdict is more likely a word of its own, such as I or A.
+                found = [i for i, word in enumerate(words) if word.casefold()[: max(len(start), 2)] == start]
+                if len(found) == 1:
                     shares[found[0]] += math.exp(likely["logprob"])
             return shares
 
@@ -117,7 +117,7 @@ class OpenAiJudge(Judge):
             task.cancel()
         await asyncio.gather(*backing_off, return_exceptions=True)
 
-    def _ask(self, chats: Sequence[Chat], fields: dict[str, Any], read: Callable[[Any], T]) -> list[T | NoVerdict]:
+    def _ask[T](self, chats: Sequence[Chat], fields: dict[str, Any], read: Callable[[Any], T]) -> list[T | NoVerdict]:
         if self.settings.template_kwargs:
             fields = fields | {"chat_template_kwargs": self.settings.template_kwargs}
         fields = fields | self._engine.body | {"model": self.settings.model}
@@ -134,7 +134,7 @@ class OpenAiJudge(Judge):
             futures = [self._background.start(one(chat)) for chat in chats]
         return [future.result() for future in futures]
 
-    async def _post(self, server: Server, body: dict[str, Any], read: Callable[[Any], T]) -> T | NoVerdict:
+    async def _post[T](self, server: Server, body: dict[str, Any], read: Callable[[Any], T]) -> T | NoVerdict:
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, ServerError) and error.status in BUSY),
             wait=BACKOFF, stop=tenacity.stop_after_attempt(ATTEMPTS), reraise=True,
@@ -145,7 +145,7 @@ class OpenAiJudge(Judge):
                     answer = await server.within(self._engine.timeout, server.post("/chat/completions", **body))
         except ServerError as error:
             if error.status in BUSY + BAD_REQUEST:
-                return NoVerdict(str(error))
+                return (Busy if error.status in BUSY else NoVerdict)(str(error))
             raise
         try:
             return read(answer["choices"][0])
@@ -178,7 +178,7 @@ class _Listing(Steward):
         except (LookupError, TypeError):
             raise ServerError(f"{server.url}/models does not list models as OpenAI does.") from None
         if self.model not in served:
-            raise UserError(f"{self.key}.model is {self.model}, but {server.url} serves {', '.join(served)[:300]}.")
+            raise ServerError(f"{self.key}.model is {self.model}, but {server.url} serves {', '.join(served)[:300]}.")
 
 
 @dataclass

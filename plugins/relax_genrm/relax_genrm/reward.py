@@ -17,7 +17,7 @@ from relax_genrm.prompts import Template, fenced
 from relax_genrm.verdicts import Rule
 
 # The values of one prompt's placeholders, apart from the row's.
-Case = Mapping[str, str]
+type Case = Mapping[str, str]
 
 
 @dataclass

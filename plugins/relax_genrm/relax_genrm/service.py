@@ -12,11 +12,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
-from relax_core import RunError, UserError
+from relax_core import RunError
 from relax_core.serving.sources import is_address, is_loopback
 from relax_genrm import protocol
 from relax_genrm.instances import default_name
-from relax_genrm.judge import Judge, NoVerdict
+from relax_genrm.judge import Busy, Judge, NoVerdict
 
 # The second is for clients that were written for a service mounted there.
 PREFIXES = ("", "/genrm")
@@ -54,9 +54,9 @@ class _Instance:
         started = time.perf_counter()
         try:
             text = await asyncio.get_running_loop().run_in_executor(self._threads, self._answer, asked)
-        except (NoVerdict, RunError, UserError) as error:
+        except (NoVerdict, RunError) as error:
             counts["failed"] += 1
-            raise _Refused(422 if isinstance(error, NoVerdict) else 503, str(error)) from None
+            raise _Refused(503 if isinstance(error, Busy | RunError) else 422, str(error)) from None
         finally:
             counts["in_flight"] -= 1
         counts["answered"] += 1

@@ -5,21 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import xxhash
 
-from relax_core import UserError
+from relax_core import RunError, UserError
 from relax_core.data.chat import prompt_ids
 from relax_core.data.conversation import Conversation
+from relax_core.errors import describe
 from relax_core.interfaces.engine import Completion, Engine, Query, Request, Scorer, Scores, Service
 from relax_core.samples import Ids
 from relax_core.served import ServedModel
 from relax_genrm.judge import Answer, Chat, Judge, JudgeSettings, NoVerdict, Sampling
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 DEFAULT_MAX_LENGTH = 8192
 # More than a chat template adds around a message.
@@ -59,7 +56,7 @@ class TokenJudge(Judge):
         # A token has at least a byte, so most chats need not be tokenised.
         if sum(len(message["content"].encode()) for message in chat) + FRAME_TOKENS <= room:
             return
-        if (length := len(self._ids(chat, {}))) > room:
+        if (length := len(self._ids(chat, NO_THINKING if self._weighs else {}))) > room:
             raise UserError(
                 f"{self.key} reads {self._max_length} tokens, but its prompt takes {length}, and the replies and "
                 f"the verdict up to {more_tokens}. Raise {self.key}.max_length, or lower rollout.max_tokens"
@@ -112,7 +109,7 @@ class TokenJudge(Judge):
             assert isinstance(services[-1], Scorer)
             self._scorer: Scorer = services[-1]
 
-    def _ask(
+    def _ask[T, R](
         self,
         chats: Sequence[Chat],
         template_kwargs: dict[str, bool],
@@ -120,8 +117,13 @@ class TokenJudge(Judge):
         read: Callable[[T], R],
     ) -> list[R | NoVerdict]:
         prompts = [self._prompt(chat, template_kwargs) for chat in chats]
-        futures = iter(submit([ids for ids in prompts if not isinstance(ids, NoVerdict)]))
-        return [ids if isinstance(ids, NoVerdict) else read(next(futures).result()) for ids in prompts]
+        try:
+            futures = iter(submit([ids for ids in prompts if not isinstance(ids, NoVerdict)]))
+            return [ids if isinstance(ids, NoVerdict) else read(next(futures).result()) for ids in prompts]
+        except RunError:
+            raise
+        except Exception as error:  # The engine's, and no reply's fault.
+            raise RunError(f"{self.key}: its engine failed. {describe(error)}") from error
 
     def _prompt(self, chat: Chat, template_kwargs: dict[str, bool]) -> Ids | NoVerdict:
         try:
@@ -134,7 +136,7 @@ class TokenJudge(Judge):
 
     def _ids(self, chat: Chat, template_kwargs: dict[str, bool]) -> Ids:
         """A special token in a message stays text."""
-        conversation = Conversation(chat, template_kwargs=template_kwargs | self.settings.template_kwargs)
+        conversation = Conversation(chat, template_kwargs=self.settings.template_kwargs | template_kwargs)
         return prompt_ids(self._tokenizer, conversation, templated=True)
 
     def _answer(self, completion: Completion) -> Answer:

@@ -1,11 +1,14 @@
 """Judges on the embedded engine, against transformers."""
 
+import shutil
+
 import pytest
 import torch
 from relax_genrm.judge import NoVerdict, Sampling
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from relax_core import UserError
+from relax_core import RunError, UserError
+from relax_core.testing.tiny import CHATML, tiny_tokenizer
 
 DIGITS = {"template": "{prompt}{response}", "verdicts": [1, 2, 3], "min_probability": 0}
 
@@ -39,3 +42,21 @@ def test_what_does_not_fit_fails_alone_or_is_refused_at_the_start(model, judging
     assert 0 < short < 1
     with pytest.raises(UserError, match=r"row 1: judges\.only reads 200 tokens"):
         made("x", prompt="y" * 150)
+
+
+def test_the_fast_mode_does_not_think_though_the_judge_does(model, judging, tmp_path):
+    folder = shutil.copytree(model(1), tmp_path / "thinker")
+    tiny_tokenizer(CHATML + "{% if enable_thinking %}<think>{% endif %}").save_pretrained(folder)
+    thinker = {"model": str(folder), "template_kwargs": {"enable_thinking": True}}
+    assert judging(thinker, **DIGITS)("a") == judging({"model": model(1)}, **DIGITS)("a")
+
+
+@pytest.mark.parametrize("mode", ["fast", "generate"])
+def test_a_model_that_breaks_stops_the_run_and_fails_no_reply(model, judging, mode):
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError("There is no room.")
+
+    made = judging({"model": model(1), "sampling": {"max_new_tokens": 8}}, mode=mode, **DIGITS)
+    breaking = torch.nn.modules.module.register_module_forward_pre_hook(run_out_of_memory)
+    with breaking, pytest.raises(RunError, match=r"judges\.only.*There is no room"):
+        made("a")

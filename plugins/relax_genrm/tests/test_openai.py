@@ -1,5 +1,6 @@
 """How the engine openai copes with what servers do."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +8,10 @@ from functools import partial
 
 import pytest
 import tenacity
+from aiohttp.test_utils import TestClient, TestServer
 from relax_genrm import openai
 from relax_genrm.instances import build_judge, read_judges
+from relax_genrm.service import Service
 
 from relax_core import RunError, UserError
 
@@ -44,12 +47,23 @@ def test_no_known_special_token_reaches_the_server(scripted, judging):
 def test_a_busy_server_is_asked_again_and_a_rejected_prompt_fails_alone(scripted, judging):
     statuses = iter([429, 503, 500])
     server = scripted(
-        lambda prompt: 400 if "long" in prompt else "text" if "odd" in prompt else next(statuses, {"Y": 1})
+        lambda prompt: 400 if "long" in prompt else "text" if "odd" in prompt else next(statuses, {"Yes": 1})
     )
     fine, long, odd = judging(server.judge).scores("fine", "long", "odd")
     assert fine == 1
     assert "400" in str(long)
     assert "no top_logprobs" in str(odd)
+
+
+def test_the_service_does_not_blame_a_request_for_a_server_that_stays_busy(scripted, judging):
+    judge = judging(scripted(int).judge, mode="generate").judge
+
+    async def statuses(*upstream):
+        async with TestClient(TestServer(Service({"only": judge}, "", 4, 1000).application)) as client:
+            bodies = ({"messages": [{"role": "user", "content": status}]} for status in upstream)
+            return [(await client.post("/generate", json=body)).status for body in bodies]
+
+    assert asyncio.run(statuses("400", "429", "502", "401")) == [422, 503, 503, 503]
 
 
 def test_a_rejected_key_stops_the_run(scripted, judging):

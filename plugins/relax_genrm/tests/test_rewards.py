@@ -69,7 +69,7 @@ def test_a_reply_is_text(scripted, judging):
 
 
 def test_the_fast_mode_gives_the_expected_score(scripted, judging):
-    shares = {"sure": {"Good": 0.3, " good": 0.1, "Fa": 0.2, "Bad": 0.2, "The": 0.2}, "lost": {"Good": 0.01, "I": 0.9}}
+    shares = {"sure": {"Good": 0.3, " good": 0.1, "Fa": 0.2, "Bad": 0.2, "The": 0.2}, "lost": {"Good": 0.01, "B": 0.9}}
     server = scripted(lambda prompt: shares[between("response", prompt)])
     sure, lost = judging(server.judge, verdicts=["Bad", "Fair", "Good"]).scores("sure", "lost")
     assert sure == pytest.approx((0.4 + 0.2 * 0.5) / 0.8)

@@ -96,7 +96,7 @@ MISTAKES = {
     "judges.a.gpus=2": "the engine embedded starts no servers",
     f"{POOL}|judges.a.gpus=3": "judges.a.gpus is 3, which does not divide into servers of 2 GPUs",
     f"{POOL}|judges.a.gpus=4|judges.a.engine.servers=2": "not both",
-    f"{POOL}|judges.a.gpus=4": "judges.a.engine: server 1 needs 2 GPUs",
+    f"{POOL}|judges.a.gpus=6": "needs 2 GPUs on one node",
 }
 
 

@@ -1,5 +1,6 @@
 """On-policy distillation: each row's teacher gives its log-probs of the tokens that the policy sampled."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -9,11 +10,14 @@ import numpy as np
 from relax_core import RunError, UserError
 from relax_core.data.prompts import Prompt
 from relax_core.data.rows import Row
+from relax_core.errors import suggest
 from relax_core.interfaces.engine import Completion, Query, Scorer
 from relax_core.job import Job
 from relax_core.samples import Ids
 from relax_core.served import ServedModel, TeacherSettings, read_served
 from relax_core.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
 
 EVERY_OTHER_SOURCE = None
 
@@ -32,6 +36,12 @@ class Teachers:
             name = self._teacher_of(prompt.row)
             self._rows[name] += 1
             self._lengths[name] = max(self._lengths.get(name, 0), len(prompt.ids) + job.config.rollout.max_tokens)
+        sources = {prompt.row.source for prompt in prompts}
+        for source, name in self._routes.items() if job.ranks.is_first else ():
+            # If it is misspelled, its rows have gone to the teacher of all others.
+            if source and source not in sources:
+                advice = suggest(source, filter(None, sources))
+                log.warning("teachers.%s.sources: no row has the source %r. %s", name, source, advice)
         self._models = {name: ServedModel(job, self._settings[name], f"teachers.{name}") for name in sorted(self._rows)}
         for name, model in self._models.items():
             model.prepare(self._lengths[name])
