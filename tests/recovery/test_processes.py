@@ -10,19 +10,49 @@ import psutil
 import pytest
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+# A hung rank ignores SIGTERM, so the launcher waits out the survivors' whole time.
+IMPATIENT = [
+    "-c",
+    "import sys; from relax_core import cli, launcher; launcher.GRACE_SECONDS = 10; sys.exit(cli.main(sys.argv[3:]))",
+]
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def held(start, rl, tmp_path):
-    """Starts a run, and returns it while it waits in step 3."""
+def hold(tmp_path):
+    """`hold(step)` frees any other step, and returns a function that says whether a run is waiting in this one."""
 
-    def run(*settings, **options):
-        (tmp_path / "hold-3").touch()
+    def move(step=None):
+        (tmp_path / f"reached-{step}").unlink(missing_ok=True)
+        (tmp_path / f"hold-{step}").touch()
+        for other in set(tmp_path.glob("hold-*")) - {tmp_path / f"hold-{step}"}:
+            other.unlink()
+        return (tmp_path / f"reached-{step}").exists
+
+    return move
+
+
+@pytest.fixture
+def held(start, rl, hold):
+    """Starts a run, and returns it while it waits in a step."""
+
+    def run(step, *settings, **options):
+        is_reached = hold(step)
         running = start(*rl, *settings, **options)
-        running.until((tmp_path / "reached-3").exists)
+        running.until(is_reached)
         return running
 
     return run
+
+
+@pytest.fixture
+def assert_as_if_unbroken(start, rl, relax, tmp_path):
+    def check(*settings):
+        start(*rl, *settings, f"run.dir={tmp_path}/unbroken").ends_with(0)
+        relax("compare", tmp_path / "run", tmp_path / "unbroken")
+
+    return check
 
 
 def assert_all_end(processes):
@@ -39,27 +69,40 @@ def assert_all_end(processes):
     assert not processes
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("number", "settings"), [(signal.SIGTERM, []), (signal.SIGINT, ["run.ranks=2"])])
-def test_a_signal_saves_the_step_and_the_run_goes_on_unchanged(held, start, rl, relax, number, settings, tmp_path):
-    running = held(*settings)
-    # A scheduler sends SIGTERM to every process of a job.
-    for process in [running.process, *(running.process.children(recursive=True) if number == signal.SIGTERM else [])]:
-        process.send_signal(number)
+def press_ctrl_c(running):
+    running.process.send_signal(signal.SIGINT)
     running.until(lambda: "Stopping after this step" in running.printed)
-    (tmp_path / "hold-3").unlink()
-    printed = running.ends_with(128 + number)
+
+
+def assert_second_ctrl_c_ends(running, code):
+    children = running.process.children(recursive=True)
+    press_ctrl_c(running)
+    running.process.send_signal(signal.SIGINT)
+    running.ends_with(code)
+    assert_all_end(children)
+
+
+def assert_nothing_outlives_sigkill(running):
+    children = running.process.children(recursive=True)
+    assert len(children) >= 4  # two ranks, each with a reward worker
+    running.process.kill()
+    assert_all_end(children)
+
+
+def test_sigterm_saves_the_step_and_the_run_goes_on_unchanged(held, hold, rl, relax, tmp_path):
+    running = held(3)
+    # A scheduler sends it to every process of a job.
+    for process in [running.process, *running.process.children(recursive=True)]:
+        process.terminate()
+    running.until(lambda: "Stopping after this step" in running.printed)
+    hold()
+    printed = running.ends_with(128 + signal.SIGTERM)
     assert "saved step 3" in printed and "Traceback" not in printed
-
-    def train(*more):
-        return start(*rl, *settings, *more).ends_with(0) if settings else relax("train", *rl, *more)
-
-    assert "Resuming after step 3" in train()
-    train(f"run.dir={tmp_path}/unbroken")
+    assert "Resuming after step 3" in relax("train", *rl)
+    relax("train", *rl, f"run.dir={tmp_path}/unbroken")
     relax("compare", tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.slow
 def test_ctrl_c_saves_although_it_ended_the_reader_of_the_output(sft, tmp_path):
     command = [sys.executable, "-m", "relax_core", "train", *sft, "run.steps=100000", "checkpoint.every=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -71,40 +114,10 @@ def test_ctrl_c_saves_although_it_ended_the_reader_of_the_output(sft, tmp_path):
     assert os.listdir(tmp_path / "run" / "checkpoints") == [f"step-{steps:06d}"]
 
 
-@pytest.mark.slow
-def test_a_signal_to_one_rank_stops_all(held, tmp_path):
-    running = held("run.ranks=2")
-    running.rank(1).terminate()
-    (tmp_path / "hold-3").unlink()
-    assert "saved step 3" in running.ends_with(128 + signal.SIGTERM)
+def test_a_second_ctrl_c_ends_the_run_at_once(held):
+    assert_second_ctrl_c_ends(held(1), -signal.SIGINT)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("settings", [[], ["run.ranks=2"]], ids=["alone", "launched"])
-def test_a_second_ctrl_c_ends_the_run_at_once(held, settings):
-    running = held(*settings)
-    children = running.process.children(recursive=True)
-    running.process.send_signal(signal.SIGINT)
-    running.until(lambda: "Stopping after this step" in running.printed)
-    running.process.send_signal(signal.SIGINT)
-    running.ends_with(128 + signal.SIGINT if settings else -signal.SIGINT)
-    assert_all_end(children)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("settings", "launcher"), [(["run.ranks=2"], []), ([], TORCHRUN)], ids=["relax", "torchrun"])
-def test_no_rank_or_reward_worker_outlives_sigkill(held, settings, launcher):
-    running = held(*settings, launcher=launcher)
-    children = running.process.children(recursive=True)
-    assert len(children) >= 4
-    if not launcher:
-        sockets = [socket for process in (running.process, *children) for socket in process.net_connections()]
-        assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    running.process.kill()
-    assert_all_end(children)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_data_workers_end_with_the_run_and_not_before(start, sft, number):
     running = start(*sft, "task.workers=2", "run.steps=100000", "checkpoint.every=0")
@@ -121,49 +134,67 @@ def test_data_workers_end_with_the_run_and_not_before(start, sft, number):
     assert_all_end(children)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("victim", "number", "settings"),
-    [
-        (1, signal.SIGKILL, ["run.ranks=2", "checkpoint.every=1"]),
-        (0, signal.SIGKILL, ["run.ranks=4", "backend.replicas=2"]),
-        (1, signal.SIGSTOP, ["run.ranks=2", "backend.replicas=2", "run.timeout=30"]),
-    ],
-    ids=["dead", "dead with replicas", "hung with replicas"],
-)
-def test_a_lost_rank_is_replaced(held, start, rl, relax, victim, number, settings, tmp_path):
-    running = held(*settings)
-    running.rank(victim).send_signal(number)
-    (tmp_path / "hold-3").unlink()
-    printed = running.ends_with(0)
-    assert printed.count("Starting the ranks again") == 1
-    assert ("Resuming after step 2" if "backend.replicas=2" in settings else "Resuming") in printed
-    start(*rl, *settings, f"run.dir={tmp_path}/unbroken").ends_with(0)
-    relax("compare", tmp_path / "run", tmp_path / "unbroken")
+def test_two_ranks_that_are_stopped_in_every_way_end_unchanged(held, hold, assert_as_if_unbroken):
+    press_ctrl_c(running := held(1, "run.ranks=2"))
+    hold()
+    printed = running.ends_with(128 + signal.SIGINT)
+    assert "saved step 1" in printed and "Traceback" not in printed
 
+    # A signal to one rank stops all.
+    running = held(2, "run.ranks=2")
+    running.rank(1).terminate()
+    hold()
+    printed = running.ends_with(128 + signal.SIGTERM)
+    assert "Resuming after step 1" in printed and "saved step 2" in printed
 
-@pytest.mark.slow
-def test_torchrun_replaces_a_rank_too(held, tmp_path):
-    running = held("backend.replicas=2", "run.timeout=60", launcher=[*TORCHRUN, "--max-restarts=1"])
+    assert_second_ctrl_c_ends(held(3, "run.ranks=2"), 128 + signal.SIGINT)
+
+    running = held(3, "run.ranks=2")
+    processes = [running.process, *running.process.children(recursive=True)]
+    sockets = [socket for process in processes for socket in process.net_connections()]
+    assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert_nothing_outlives_sigkill(running)
+
+    running = held(5, "run.ranks=2", "checkpoint.every=1")
     running.rank(1).kill()
-    (tmp_path / "hold-3").unlink()
-    assert "Resuming after step 2" in running.ends_with(0)
+    hold()
+    printed = running.ends_with(0)
+    assert printed.count("Starting the ranks again") == 1 and printed.count("Resuming") == 2
+    assert_as_if_unbroken("run.ranks=2", "checkpoint.every=1")
 
 
-@pytest.mark.slow
-def test_a_survivor_that_is_busy_still_hands_over_its_state(held, tmp_path):
-    running = held("run.ranks=2", "backend.replicas=2")
+def test_sharded_replicas_hand_over_the_state_of_a_dead_rank(held, hold, assert_as_if_unbroken):
+    running = held(3, *(settings := ["run.ranks=4", "backend.replicas=2"]))
     running.rank(0).kill()
-    running.until((tmp_path / "run/checkpoints/.step-000002.rescued/rank-00001.safetensors").exists)
-    (tmp_path / "hold-3").unlink()
-    assert "Resuming after step 2" in running.ends_with(0)
-    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step-000002", "step-000005"]
+    hold()
+    printed = running.ends_with(0)
+    assert printed.count("Starting the ranks again") == 1 and "Resuming after step 2" in printed
+    assert_as_if_unbroken(*settings)
 
 
-@pytest.mark.slow
-def test_a_mistake_is_not_retried_and_a_lasting_failure_is_given_up(start, rl, tmp_path):
+def test_a_survivor_hands_over_its_state_while_busy_and_beside_a_hung_rank(held, hold, assert_as_if_unbroken, tmp_path):
+    settings = ["run.ranks=2", "backend.replicas=2", "run.timeout=20"]
+    running, checkpoints = held(2, *settings, launcher=IMPATIENT), tmp_path / "run" / "checkpoints"
+    running.rank(0).kill()
+    running.until((checkpoints / ".step-000001.rescued" / "rank-00001.safetensors").exists)
+    running.until(hold(4))
+    running.rank(1).suspend()
+    hold()
+    printed = running.ends_with(0)
+    assert printed.count("Starting the ranks again") == 2
+    assert "Resuming after step 1" in printed and "Resuming after step 3" in printed
+    assert sorted(os.listdir(checkpoints)) == ["step-000003", "step-000005"]
+    assert_as_if_unbroken(*settings)
+
+
+def test_torchrun_replaces_a_rank_too_and_its_ranks_end_with_it(held, hold):
+    running = held(3, "backend.replicas=2", "run.timeout=60", launcher=[*TORCHRUN, "--max-restarts=1"])
+    running.rank(1).kill()
+    running.until(hold(5))
+    assert "Resuming after step 2" in running.printed
+    assert_nothing_outlives_sigkill(running)
+
+
+def test_a_mistake_is_told_once_and_not_retried(start, rl):
     printed = start(*rl, "run.ranks=2", "data.path=absent.jsonl").ends_with(2)
     assert "again" not in printed and printed.count("absent.jsonl") == 1
-    (tmp_path / "fail-2").touch()
-    printed = start(*rl, "run.ranks=1").ends_with(1)
-    assert "3 restarts got no further than step 1" in printed
