@@ -54,6 +54,8 @@ class Job:
         self.has_replicas = False
         # A task sets this if its reference is not the model that the job starts from.
         self.reference_path: str | None = None
+        # `relax check` sets this. A launcher then reserves nothing.
+        self.is_check = False
         # The config section of this job's engine.
         self.engine_key = "engine"
         # The pools of servers that the run will start, by their sections. An engine's `prepare` adds its own.

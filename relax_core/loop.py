@@ -65,6 +65,7 @@ def _run_steps(job: Job, trainer: Trainer, folder: RunFolder, progress: Progress
 def check(config: Config) -> list[str]:
     """Validate the config, the data and the rewards without loading weights, and describe the run."""
     job = Job(config)
+    job.is_check = True
     return _summary(job, job.task.check(job))
 
 

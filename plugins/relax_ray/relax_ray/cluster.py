@@ -14,6 +14,7 @@ from ipaddress import AddressValueError, IPv4Address
 from typing import Any
 
 import ray
+from ray._private.services import get_ray_address_from_environment
 from ray._private.state import available_resources_per_node
 from ray.exceptions import AuthenticationError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -113,10 +114,9 @@ def reserve(groups: Sequence[Sequence[Seat]]) -> list[PlacementGroup]:
 
 
 def _join() -> None:
-    if (address := os.environ.get("RAY_ADDRESS") or "auto") != "auto":
-        _require_head(address)
     handler = signal.getsignal(signal.SIGTERM)
     try:
+        _require_head(get_ray_address_from_environment("auto", None))
         ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
     except AuthenticationError as error:
         raise UserError(f"The Ray cluster does not let Relax in. {error}") from None
@@ -136,4 +136,4 @@ def _require_head(address: str) -> None:
     try:  # Ray itself would go on trying for many minutes.
         socket.create_connection((parts[1], int(parts[2])), GRANT_SECONDS).close()
     except (OSError, UnicodeError) as error:
-        raise UserError(f"RAY_ADDRESS: no Ray head answers at {address}. {error}") from None
+        raise UserError(f"No Ray head answers at {address}. Start it, or set RAY_ADDRESS. {error}") from None

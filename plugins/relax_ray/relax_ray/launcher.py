@@ -45,7 +45,7 @@ class Ray(Launcher):
             if demand.devices:
                 key = demand.key
                 raise UserError(f"{key}.gpus names GPUs of one machine, but Ray chooses them. Set {key}.gpus_each.")
-        if job.planned_ranks and not self._briefing:  # They are planned, but do not run: this is `relax check`.
+        if job.is_check:
             return self._preview(job)
         slots = slots_of(job.demands.values())
         servers = job.ranks.on_first(lambda: self._connected().reserve(slots)) if slots else {}

@@ -56,7 +56,7 @@ async def obey(launcher, job):
 
 if __name__ == "__main__":
     demands = {demand.key: demand for demand in (Demand(**json.loads(word)) for word in sys.argv[2:])}
-    job = SimpleNamespace(demands=demands, planned_ranks=1, ranks=SimpleNamespace(on_first=lambda call: call()))
+    job = SimpleNamespace(demands=demands, is_check=False, ranks=SimpleNamespace(on_first=lambda call: call()))
     launcher = Ray(wait=float(sys.argv[1]))
     print(json.dumps(launcher.plan(job)), flush=True)
     asyncio.run(obey(launcher, job))

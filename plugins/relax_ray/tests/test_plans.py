@@ -14,7 +14,7 @@ from relax_core.interfaces.launcher import Demand
 
 
 def plan(nodes, ranks, *demands):
-    job = SimpleNamespace(planned_ranks=ranks, demands={demand.key: demand for demand in demands})
+    job = SimpleNamespace(is_check=True, planned_ranks=ranks, demands={demand.key: demand for demand in demands})
     return Ray(nodes=nodes).plan(job)
 
 
@@ -56,14 +56,18 @@ def test_no_address_makes_relax_start_a_cluster(monkeypatch, address):
         connect()
 
 
-def test_a_head_that_is_not_there_is_refused_at_once(monkeypatch):
+@pytest.mark.parametrize("is_named", [True, False], ids=["by RAY_ADDRESS", "left by a crash"])
+def test_a_head_that_is_not_there_is_refused_at_once(monkeypatch, is_named):
     from relax_ray.cluster import connect
 
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was called"))
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{deaf.getsockname()[1]}")
-        with pytest.raises(UserError, match="no Ray head answers"):
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setenv("RAY_ADDRESS", address if is_named else "")
+        monkeypatch.setattr("ray._private.services.find_gcs_addresses", list)
+        monkeypatch.setattr("ray._private.services.find_bootstrap_address", lambda _: address)
+        with pytest.raises(UserError, match=f"No Ray head answers at {address}"):
             connect()
 
 

@@ -61,7 +61,8 @@ class RlTask(Task):
         prompts = encoder.encode(chosen)
         _note_media(job, encoder, factory)
         teachers = Teachers(job, prompts)
-        job.config.run.ranks = 0  # Nothing trains, so only servers need a place.
+        # This process keeps one GPU for its embedded models. Colocated servers need all that the ranks had.
+        job.config.run.ranks = 0 if any(demand.colocated for demand in job.demands.values()) else 1
         job.launcher.plan(job)
         with closing(Scoring(rewards, teachers)) as scoring:
             engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
