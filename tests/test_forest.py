@@ -10,6 +10,7 @@ from relax_core.modeling.packing import Packing
 from relax_core.samples import Sample
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), max_size=7), min_size=1, max_size=8)
 
 
@@ -66,7 +67,10 @@ def separately(forest, q, k, v, scale, window, softcap):
     [
         (32, 0, 0.0, torch.float32),
         (24, 20, 1.5, torch.float32),
-        (128, 0, 0.0, torch.bfloat16 if DEVICE.type == "cuda" else torch.float16),
+        (128, 0, 0.0, HALF),
+        pytest.param(256, 66, 0.0, HALF, marks=pytest.mark.long),
+        pytest.param(512, 0, 0.0, HALF, marks=pytest.mark.long),
+        pytest.param(512, 65, 0.0, torch.float32, marks=pytest.mark.long),
     ],
 )
 def test_forest_attention_and_its_gradient_equal_separate_sequences(implementation, size, window, softcap, dtype):
@@ -75,7 +79,7 @@ def test_forest_attention_and_its_gradient_equal_separate_sequences(implementati
         attention_class = pytest.importorskip("relax_core.modeling.forest_kernels").KernelAttention
     rng = np.random.default_rng(0)
     prompt, other, reply = (rng.integers(0, 99, length, np.int32) for length in (70, 9, 30))
-    tails = [reply, [*reply[:11], 100, 101], rng.integers(0, 99, 100)]
+    tails = [reply, [*reply[:11], 100, 101], rng.integers(0, 99, 100 + 150 * (window > 64))]
     forest = Forest.of([*(np.array([*prompt, *tail], np.int32) for tail in tails), other], 128)
     torch.manual_seed(0)
     inputs = [torch.randn(len(forest.ids), heads, size).to(DEVICE, dtype).requires_grad_() for heads in (4, 2, 2)]
@@ -92,18 +96,22 @@ def test_forest_attention_and_its_gradient_equal_separate_sequences(implementati
         assert (got - expected).float().norm() / expected.float().norm() < (1e-5 if dtype == torch.float32 else 2e-2)
 
 
-@pytest.mark.parametrize(("window", "softcap", "programs"), [(0, 0.0, 1), (0, 0.0, 24), (40, 1.5, 24)])
-def test_the_decode_kernel_continues_what_the_prefill_kernel_cached(window, softcap, programs, monkeypatch):
+@pytest.mark.parametrize(
+    ("size", "window", "softcap", "programs"),
+    [(24, 0, 0.0, 1), (24, 0, 0.0, 24), (24, 40, 1.5, 24), pytest.param(512, 0, 0.0, 24, marks=pytest.mark.long)],
+)
+def test_the_decode_kernel_continues_what_the_prefill_kernel_cached(size, window, softcap, programs, monkeypatch):
     kernels = pytest.importorskip("relax_core.builtin.engine.paged_kernels")
     monkeypatch.setattr(kernels, "PROGRAMS", programs)
     rng = np.random.default_rng(0)
     prompt = rng.integers(0, 99, 150, np.int32)
-    forest = Forest.of([np.append(prompt, 1), np.append(prompt[:70], 200), np.array([300], np.int32)], 128)
+    forest = Forest.of([np.array(ids, np.int32) for ids in ([*prompt, 1], [*prompt[:70], 200], [300])], 128)
     torch.manual_seed(0)
-    q, k, v = (torch.randn(len(forest.ids), heads, 24, device=DEVICE) for heads in (6, 2, 2))
+    q, k, v = (torch.randn(len(forest.ids), heads, size, device=DEVICE) for heads in (6, 2, 2))
+    q *= (24 / size) ** 0.5
     last = [path[-1] for path in forest.paths]
     cells = rng.permutation(len(forest.ids))
-    store = torch.full((len(cells), 2, 2, 24), torch.nan, device=DEVICE)
+    store = torch.full((len(cells), 2, 2, size), torch.nan, device=DEVICE)
     layer = torch.nn.Module()
     layer.relax_store_address = torch.tensor([store.data_ptr()], device=DEVICE)
     prefill = kernels.PrefillAttention(kernels.KernelAttention(forest, DEVICE), torch.from_numpy(cells).to(DEVICE))

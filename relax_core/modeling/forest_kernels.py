@@ -4,7 +4,7 @@ One compiled kernel serves every forest, and the backward pass uses no atomics, 
 """
 # mypy: disable-error-code="no-untyped-def"
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from relax_core.samples import upload
 
 # The plan lists, for each block of queries, the blocks of keys that it sees wholly, and then those that it sees partly
 # and must mask. Tiles divide these blocks.
-BLOCK = 64
+BLOCK = tl.constexpr(64)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row with nothing visible yet holds garbage that its first real score scales to 0, not NaN.
 HIDDEN = tl.constexpr(-1e30)
@@ -70,26 +70,49 @@ def _masked(scores, queries, keys, ENDS, POSITIONS, WINDOW: tl.constexpr, PARTLY
 
 
 @triton.jit
-def _tile_start(BLOCKS, index, TILE: tl.constexpr, PARTS: tl.constexpr):
+def _tile_start(BLOCKS, index, TILE: tl.constexpr):
     """The first token of a tile, counting through a list of blocks."""
-    return (tl.load(BLOCKS + index // PARTS) * PARTS + index % PARTS) * TILE
+    entry = index // (BLOCK // TILE)
+    return (tl.load(BLOCKS + entry) - entry) * BLOCK + index * TILE
+
+
+@triton.jit
+def _key_steps(STARTS, query, WINDOW: tl.constexpr, STEP: tl.constexpr, PARTLY: tl.constexpr):
+    """The stretch of the plan that this query's block goes through."""
+    plan = STARTS + query // BLOCK * 2 + PARTLY
+    start, end = tl.load(plan), tl.load(plan + 1)
+    if WINDOW > 0 and not PARTLY:
+        # Blocks that are seen wholly lie on one path, so all but the last few are past the window.
+        start = tl.maximum(start, end - (WINDOW + BLOCK - 2) // BLOCK)
+    return start * (BLOCK // STEP), end * (BLOCK // STEP)
+
+
+@triton.jit
+def _reach(POSITIONS, start, end, position):
+    """One past the last token from `start` to `end` that lies before `position`."""
+    reach = start
+    for first in range(start, end, 1024):
+        tokens = first + tl.arange(0, 1024)
+        is_before = tl.load(POSITIONS + tokens, mask=tokens < end, other=position) < position
+        reach = tl.maximum(reach, tl.max(tl.where(is_before, tokens + 1, 0)))
+    return reach
 
 
 @triton.jit
 def _forward(
     Q, K, V, ENDS, POSITIONS, STARTS, COLUMNS, ORDER, OUT, LSE, length, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    first, head = _tile_start(ORDER, tl.program_id(1), TILE, PARTS), tl.program_id(0)
+    first, head = _tile_start(ORDER, tl.program_id(1), TILE), tl.program_id(0)
     kv_head, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, TILE)
     q = _load(Q, rows, head, HEADS, SIZE, PADDED)
     peak, total = tl.full([TILE], HIDDEN, tl.float32), tl.zeros([TILE], tl.float32)
     weighted = tl.zeros([TILE, PADDED], tl.float32)
     for PARTLY in tl.static_range(2):
-        plan = STARTS + first // (TILE * PARTS) * 2 + PARTLY
-        for part in range(tl.load(plan) * PARTS, tl.load(plan + 1) * PARTS):
-            keys = _tile_start(COLUMNS, part, TILE, PARTS) + tl.arange(0, TILE)
+        start, end = _key_steps(STARTS, first, WINDOW, STEP, PARTLY)
+        for step in range(start, end):
+            keys = _tile_start(COLUMNS, step, STEP) + tl.arange(0, STEP)
             k = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED)
             scores, _ = scaled_scores(product(q, tl.trans(k)), scale, SOFTCAP)
             scores = _masked(scores, rows[:, None], keys[None, :], ENDS, POSITIONS, WINDOW, PARTLY)
@@ -103,9 +126,9 @@ def _forward(
 def _backward_queries(
     Q, K, V, ENDS, POSITIONS, STARTS, COLUMNS, ORDER, OUT, LSE, D_OUT, DELTA, D_Q, length, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    first, head = _tile_start(ORDER, tl.program_id(1), TILE, PARTS), tl.program_id(0)
+    first, head = _tile_start(ORDER, tl.program_id(1), TILE), tl.program_id(0)
     kv_head, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, TILE)
     q, d_out = _load(Q, rows, head, HEADS, SIZE, PADDED), _load(D_OUT, rows, head, HEADS, SIZE, PADDED)
     delta = tl.sum(_load(OUT, rows, head, HEADS, SIZE, PADDED).to(tl.float32) * d_out.to(tl.float32), 1)
@@ -113,9 +136,9 @@ def _backward_queries(
     lse = tl.load(LSE + head * length + rows)
     d_q = tl.zeros([TILE, PADDED], tl.float32)
     for PARTLY in tl.static_range(2):
-        plan = STARTS + first // (TILE * PARTS) * 2 + PARTLY
-        for part in range(tl.load(plan) * PARTS, tl.load(plan + 1) * PARTS):
-            keys = _tile_start(COLUMNS, part, TILE, PARTS) + tl.arange(0, TILE)
+        start, end = _key_steps(STARTS, first, WINDOW, STEP, PARTLY)
+        for step in range(start, end):
+            keys = _tile_start(COLUMNS, step, STEP) + tl.arange(0, STEP)
             k, v = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED), _load(V, keys, kv_head, KV_HEADS, SIZE, PADDED)
             scores, slope = scaled_scores(product(q, tl.trans(k)), scale, SOFTCAP)
             scores = _masked(scores, rows[:, None], keys[None, :], ENDS, POSITIONS, WINDOW, PARTLY)
@@ -128,31 +151,41 @@ def _backward_queries(
 def _backward_keys(
     Q, K, V, ENDS, POSITIONS, ORDER, LSE, D_OUT, DELTA, D_K, D_V, length, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    first, kv_head = _tile_start(ORDER, tl.program_id(1), TILE, PARTS), tl.program_id(0)
+    OWN: tl.constexpr = TILE // STEP
+    first, kv_head = _tile_start(ORDER, tl.program_id(1), TILE), tl.program_id(0)
     keys = first + tl.arange(0, TILE)
     k, v = _load(K, keys, kv_head, KV_HEADS, SIZE, PADDED), _load(V, keys, kv_head, KV_HEADS, SIZE, PADDED)
     d_k, d_v = tl.zeros([TILE, PADDED], tl.float32), tl.zeros([TILE, PADDED], tl.float32)
     # The queries that see a key are its descendants, which lie right behind it. After the keys' own tile come
-    # `whole` tiles that see all of them, and then some that see a part.
-    ends = tl.load(ENDS + keys) - first
-    tiles, whole = tl.cdiv(tl.max(ends), TILE), tl.maximum(tl.min(ends) // TILE - 1, 0)
+    # `whole` steps that see all of them, and then some that see a part.
+    ends = tl.load(ENDS + keys)
+    end = tl.max(ends)
+    if WINDOW > 0:
+        end = _reach(POSITIONS, first, end, tl.max(tl.load(POSITIONS + keys)) + WINDOW)
+    steps, whole = tl.cdiv(end - first, STEP), tl.maximum((tl.minimum(tl.min(ends), end) - first) // STEP - OWN, 0)
     for PARTLY in tl.static_range(2):
-        for part in range((tiles - whole if PARTLY else whole) * GROUP):
-            tile = part // GROUP + (tl.where(part < GROUP, 0, whole) if PARTLY else 1)
-            head, queries = kv_head * GROUP + part % GROUP, first + tile * TILE + tl.arange(0, TILE)
+        for part in range((steps - whole if PARTLY else whole) * GROUP):
+            visit = part // GROUP
+            step = visit + (tl.where(visit < OWN, 0, whole) if PARTLY else OWN)
+            head, queries = (kv_head - visit) * GROUP + part, first + step * STEP + tl.arange(0, STEP)
             q = _load(Q, queries, head, HEADS, SIZE, PADDED)
             d_out = _load(D_OUT, queries, head, HEADS, SIZE, PADDED)
             scores, slope = scaled_scores(product(k, tl.trans(q)), scale, SOFTCAP)
             scores = _masked(scores, queries[None, :], keys[:, None], ENDS, POSITIONS, WINDOW, PARTLY)
             weights = tl.exp2(scores - tl.load(LSE + head * length + queries)[None, :])
-            d_v += product(weights.to(q.dtype), d_out)
-            delta = tl.load(DELTA + head * length + queries)
-            d_k += product((weights * (product(v, tl.trans(d_out)) - delta[None, :]) * slope).to(q.dtype), q)
-    _store(D_K, d_k, keys, kv_head, KV_HEADS, SIZE, PADDED)
-    _store(D_V, d_v, keys, kv_head, KV_HEADS, SIZE, PADDED)
+            if VALUES:
+                d_v += product(weights.to(q.dtype), d_out)
+            if KEYS:
+                delta = tl.load(DELTA + head * length + queries)
+                d_k += product((weights * (product(v, tl.trans(d_out)) - delta[None, :]) * slope).to(q.dtype), q)
+    if KEYS:
+        _store(D_K, d_k, keys, kv_head, KV_HEADS, SIZE, PADDED)
+    if VALUES:
+        _store(D_V, d_v, keys, kv_head, KV_HEADS, SIZE, PADDED)
 
 
 def head_constants(q: Tensor, k: Tensor, window: int, softcap: float) -> dict[str, Any]:
@@ -164,14 +197,36 @@ def head_constants(q: Tensor, k: Tensor, window: int, softcap: float) -> dict[st
     }  # fmt: skip
 
 
-def _tiling(q: Tensor, *, backward: bool) -> dict[str, int]:
-    """The largest tiles that fit a multiprocessor, by the bytes of one head."""
-    head_bytes = q.shape[2] * q.element_size()
-    if q.element_size() == 2 and head_bytes <= 256:
-        tile, stages = 64, 2 if backward else 3
-    else:
-        tile, stages = 32 if head_bytes <= 512 else 16, 1
-    return {"TILE": tile, "PARTS": BLOCK // tile, "num_warps": 4, "num_stages": stages}
+class Tiling(NamedTuple):
+    """A program owns `TILE` tokens, and goes through those that they meet `STEP` at a time."""
+
+    TILE: int
+    STEP: int
+    num_warps: int
+    num_stages: int
+
+
+# By the bytes of a number and the largest head: what fits the registers and the shared memory of an H100.
+# The gradients of a wide head's keys and values do not fit together, so each has its own pass.
+TILINGS = {
+    (2, 128): {"out": Tiling(64, 64, 4, 3), "q": Tiling(64, 64, 4, 2), "kv": Tiling(64, 64, 4, 2)},
+    (2, 256): {
+        "out": Tiling(64, 32, 4, 2), "q": Tiling(64, 32, 4, 2), "k": Tiling(64, 32, 4, 2), "v": Tiling(64, 32, 4, 2),
+    },
+    (2, 512): {
+        "out": Tiling(64, 32, 8, 2), "q": Tiling(64, 16, 8, 2), "k": Tiling(64, 16, 8, 2), "v": Tiling(64, 32, 8, 2),
+    },
+    (4, 128): dict.fromkeys(("out", "q", "kv"), Tiling(32, 32, 4, 1)),
+    (4, 512): dict.fromkeys(("out", "q", "k", "v"), Tiling(16, 16, 8, 1)),
+}  # fmt: skip
+
+
+def _tilings(q: Tensor) -> dict[str, Tiling]:
+    """For each pass, by what it computes."""
+    for (number_bytes, size), tilings in TILINGS.items():
+        if number_bytes == q.element_size() and q.shape[2] <= size:
+            return tilings
+    raise ValueError(f"The attention kernels take no heads of size {q.shape[2]} in {q.dtype}.")
 
 
 @torch.library.custom_op("relax::forest_attention", mutates_args=())
@@ -183,7 +238,7 @@ def forest_attention(
     if q.numel() >= 2**31:
         raise ValueError(f"{length} tokens are more than the attention kernel can index.")
     out, lse = _forward_shapes(q)
-    constants = head_constants(q, k, window, softcap) | _tiling(q, backward=False)
+    constants = head_constants(q, k, window, softcap) | _tilings(q)["out"]._asdict()
     _forward[(heads, length // constants["TILE"])](q, k, v, *plan[:5], out, lse, length, scale, **constants)
     return out, lse
 
@@ -195,12 +250,15 @@ def _forest_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     q, k, v, d_out = q.contiguous(), k.contiguous(), v.contiguous(), d_out.contiguous()
     (d_q, d_k, d_v), delta = _backward_shapes(q, k, v), torch.empty_like(lse)
-    constants = head_constants(q, k, window, softcap) | _tiling(q, backward=True)
-    length, tiles = len(q), len(q) // constants["TILE"]
-    _backward_queries[(q.shape[1], tiles)](q, k, v, *plan[:5], out, lse, d_out, delta, d_q, length, scale, **constants)
-    _backward_keys[(k.shape[1], tiles)](
-        q, k, v, *plan[:2], plan[5], lse, d_out, delta, d_k, d_v, length, scale, **constants
+    length, tilings, constants = len(q), _tilings(q), head_constants(q, k, window, softcap)
+    _backward_queries[(q.shape[1], length // tilings["q"].TILE)](
+        q, k, v, *plan[:5], out, lse, d_out, delta, d_q, length, scale, **constants, **tilings["q"]._asdict()
     )
+    for name in tilings.keys() - {"out", "q"}:
+        _backward_keys[(k.shape[1], length // tilings[name].TILE)](
+            q, k, v, *plan[:2], plan[5], lse, d_out, delta, d_k, d_v, length, scale,
+            **constants, **tilings[name]._asdict(), KEYS="k" in name, VALUES="v" in name,
+        )  # fmt: skip
     return d_q, d_k, d_v
 
 
@@ -232,9 +290,10 @@ class KernelAttention:
     """For a forest padded to a multiple of `ROW_BLOCK`."""
 
     def __init__(self, forest: Forest, device: torch.device) -> None:
-        ends, columns = forest.ends.reshape(-1, BLOCK), np.arange(0, len(forest.ids), BLOCK)
+        block = BLOCK.value
+        ends, columns = forest.ends.reshape(-1, block), np.arange(0, len(forest.ids), block)
         rows = columns[:, None]
-        seen, wholly = (columns <= rows) & (ends.max(1) > rows), (columns < rows) & (ends.min(1) >= rows + BLOCK)
+        seen, wholly = (columns <= rows) & (ends.max(1) > rows), (columns < rows) & (ends.min(1) >= rows + block)
         lists = np.stack([wholly, seen & ~wholly], 1)
         starts = np.append(0, lists.sum(2).cumsum())
         # The longest programs start first, so that none is left running alone at the end.
