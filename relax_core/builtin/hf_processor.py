@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import MODEL_MAPPING, PROCESSOR_MAPPING, AutoConfig
+from transformers import MODEL_MAPPING, PROCESSOR_MAPPING, AutoConfig, ProcessorMixin
 
 from relax_core import UserError
 from relax_core.builtin.hf_frames import FramePatches
@@ -163,10 +163,22 @@ class HfProcessor:
         return processor
 
 
+class _NoVideo(ProcessorMixin):
+    """Lies between a processor and its base class, since some processors require the argument and pass it on."""
+
+    def __init__(self, *args: Any, video_processor: None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    @classmethod
+    def from_dict(cls, processor_dict: dict[str, Any], **kwargs: Any) -> Any:
+        return super().from_dict(processor_dict | {"video_processor": None}, **kwargs)
+
+
 def without_video(processor_class: Any) -> Any:
     """A subclass that loads without torchvision."""
     names = [name for name in processor_class.get_attributes() if name != "video_processor"]
-    return type(processor_class.__name__, (processor_class,), {"get_attributes": staticmethod(lambda: list(names))})
+    members = {"get_attributes": staticmethod(lambda: list(names))}
+    return type(processor_class.__name__, (processor_class, _NoVideo), members)
 
 
 def _compact(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> np.ndarray:

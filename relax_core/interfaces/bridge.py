@@ -69,6 +69,9 @@ class LanguageModel(OutputLayer):
     # True if the towers, which encode media, are not frozen.
     trains_towers: bool = False
 
+    # False if LoRA leaves out the linear layers within `routers`.
+    adapts_routers: bool = True
+
     # The name in `network` of a classifier's head, which is trained whole even with LoRA.
     class_head: str | None = None
 

@@ -26,7 +26,14 @@ class Adapter(ServerSync):
         if not (rank := (job := engines.job).config.model.lora.rank):
             raise UserError("weight_sync.name=adapter needs model.lora.rank.")
         if outline := job.bridge.outline(job.model_path):
-            _require_known(target_layers(outline, job.config.model.lora.targets))
+            _require_known(targets := target_layers(outline, job.config.model.lora.targets))
+            layers = dict(outline.network.named_modules())
+            # Where the keys serve as values, SGLang holds two copies of their matrix, and would adapt only one.
+            if shared := [name for name in targets if name.replace(".k_proj", ".v_proj") not in layers]:
+                raise UserError(
+                    f"weight_sync.name=adapter cannot send {shared[0]}, which makes the values too. "
+                    "Leave k_proj out of model.lora.targets, or use a strategy that merges the adapter."
+                )
         engines.flags += ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras-per-batch", "2"]
         engines.flags += ["--lora-target-modules", *LAYERS]
 
