@@ -10,6 +10,8 @@ from relax_core.interfaces.bridge import LanguageModel
 
 def target_layers(model: LanguageModel, wanted: list[str]) -> dict[str, nn.Module]:
     in_blocks = {module for block in model.blocks() for module in block.modules()}
+    if not model.adapts_routers:
+        in_blocks -= {module for router in model.routers() for module in router.modules()}
     linear = {
         name: module
         for name, module in model.network.named_modules()
