@@ -1,5 +1,5 @@
 # Adapters on the attention, the feed-forward layers and the experts, on one machine with eight H200s. Each rank samples
-# on its own, and trains through the experts that it chose. About 105 GiB on each GPU.
+# on its own, and trains through the experts that it chose. About 102 GiB on each GPU.
 model:
   path: google/gemma-4-26B-A4B-it
   lora:

@@ -1,5 +1,5 @@
 # All weights of the dense model, on one machine with eight H200s, where four SGLang servers take turns with the
-# trainer. About 90 GiB on each GPU in training, and 117 GiB in sampling. Set engine.command to SGLang's environment.
+# trainer. About 82 GiB on each GPU in training, and 112 GiB in sampling. Set engine.command to SGLang's environment.
 model:
   path: google/gemma-4-31B-it
 data:

@@ -1,5 +1,5 @@
-# All weights of the mixture of experts, on one machine with eight H200s. About 82 GiB on each GPU.
-# Two machines with eight H100s each need about 57 GiB: run.ranks=16 backend.ep=16 launcher.name=ray.
+# All weights of the mixture of experts, on one machine with eight H200s. About 81 GiB on each GPU.
+# Two machines with eight H100s each need about 55 GiB: run.ranks=16 backend.ep=16 launcher.name=ray.
 task:
   name: sft
   batch_size: 128

@@ -1,5 +1,5 @@
-# All weights of the dense model, on one machine with eight H200s. About 85 GiB on each GPU.
-# Two machines with eight H100s each need about 56 GiB: run.ranks=16 launcher.name=ray.
+# All weights of the dense model, on one machine with eight H200s. About 82 GiB on each GPU.
+# Two machines with eight H100s each need about 54 GiB: run.ranks=16 launcher.name=ray.
 task:
   name: sft
   batch_size: 128

@@ -25,6 +25,11 @@ class Plain(testing.PlainRun):
         logits = self.network(ids[None], use_cache=False).logits[0, :-1, : testing.VOCAB_SIZE]
         return (logits / testing.TEMPERATURE).log_softmax(-1).gather(1, ids[1:, None])[sample.trained[1:], 0]
 
+    def check(self, *overrides):
+        """Holds each gradient ten times closer than the harness does."""
+        state = super().check(*overrides).state()
+        assert max((state[f"exp_avg/{name}"] - m).norm() / m.norm() for name, m in self._moments.items()) < 1e-4
+
 
 @pytest.fixture(scope="module")
 def plain(gemma):

@@ -1,6 +1,7 @@
 """The recipes and the names of the weights, at the released sizes. No weight is ever loaded."""
 
 import json
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -43,7 +44,10 @@ def released(tmp_path_factory):
 def check(released, tmp_path):
     def run(recipe, *overrides):
         path, row = RECIPES / f"{recipe}.yaml", {"prompt": "1 + 1?", "label" if "grpo" in recipe else "completion": "2"}
-        pytest.importorskip(f"relax_{yaml.safe_load(path.read_text())['backend']['name']}")
+        config = yaml.safe_load(path.read_text())
+        pytest.importorskip(f"relax_{config['backend']['name']}")
+        if config.get("engine", {}).get("name") == "sglang":
+            overrides += (f"engine.command={sys.executable}",)  # A check starts no server.
         (tmp_path / "rows.jsonl").write_text(128 * (json.dumps(row) + "\n"))
         paths = [
             f"model.path={released(recipe[-3:])[0]}",
