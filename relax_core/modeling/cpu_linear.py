@@ -1,4 +1,4 @@
-"""Float32 linear layers through oneDNN. On AMD processors it is two to three times as fast as torch's default, MKL."""
+"""Float32 linear layers through oneDNN. On AMD with AVX-512 it is two to three times as fast as torch's MKL."""
 
 from functools import partial
 from typing import Any
