@@ -99,6 +99,7 @@ def report(**figures) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
+    add("overrides", nargs="*", help="such as run.deterministic=false")
     add("--model", help="a real judge, in place of --shape")
     add("--shape", choices=SHAPES, default="small")
     add("--keep", type=Path, help="a folder that keeps the random model for the next time")
@@ -114,7 +115,7 @@ def main() -> None:
     path = args.model or random_model(args.shape, (args.keep or Path(scratch.name)) / args.shape)
     groups = saved_groups(args.rollouts, args.groups) if args.rollouts else random_groups(args.groups)
     template = args.template or yaml.safe_load(EXAMPLE.read_text())["reward"]["parts"]["quality"]["template"]
-    job, resources = Job(load_config(None, ["model.path=none", f"judges.timed.model={path}"])), {}
+    job, resources = Job(load_config(None, ["model.path=none", f"judges.timed.model={path}", *args.overrides])), {}
     reward = job.build("reward", "judge", {"template": template, "min_probability": 0}, key="reward")
     reward.prepare(job, resources)
     network = AutoModelForCausalLM.from_pretrained(path, dtype=job.dtype).to(job.device)

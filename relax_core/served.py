@@ -12,6 +12,8 @@ from relax_core.interfaces.engine import EngineFactory
 from relax_core.job import Job
 from relax_core.options import option
 
+EMBEDDED = "embedded"
+
 
 @dataclass
 class ServedSettings:
@@ -44,7 +46,8 @@ class ServedModel:
         self.key = key
         self.job = job.for_model(settings.model, f"{key}.engine")
         options = dict(settings.engine)
-        name = str(options.pop("name", None) or "embedded")
+        name = str(options.pop("name", None) or EMBEDDED)
+        self.is_embedded = name == EMBEDDED
         self.engines: EngineFactory = job.build("engine", name, options, key=self.job.engine_key)
         if settings.gpus:
             options |= self._divided(settings.gpus, name, options)

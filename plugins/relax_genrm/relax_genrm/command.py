@@ -39,8 +39,10 @@ class Serve(Command):
             path = words.pop(0) if words and ("=" not in words[0] or os.path.isfile(words[0])) else None
             # There is no policy, and requests are batched as they come.
             job = Job(load_config(path, [*words, "model.path=''", "run.deterministic=false"]))
-            job.config.run.ranks = 0
             judges = {name: build_judge(job, name, settings) for name, settings in read_judges(job).items()}
+            # Embedded judges take this process's GPU, as a rank would.
+            embeds = any(judge.model.is_embedded for judge in judges.values())
+            job.config.run.ranks = int(embeds and not job.launcher.spans_machines)
             for judge in judges.values():
                 judge.will_generate()
             for line in job.launcher.plan(job):

@@ -127,3 +127,10 @@ def test_what_cannot_be_served_is_refused(capsys, monkeypatch):
         ):
             assert main(["serve", *arguments]) == 2
             assert message in capsys.readouterr().err
+
+
+def test_an_embedded_judge_keeps_its_gpu_from_the_pools(model, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    pooled = [f"judges.a.model={model(1)}", "judges.a.gpus=2", "judges.a.engine={name: sglang, command: 'true'}"]
+    assert main(["serve", "--port", "0", *pooled, f"judges.b.model={model(2)}"]) == 2
+    assert "judges.a.engine: server 1 needs 1 GPU" in capsys.readouterr().err
