@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("trainer", choices=TRAINERS)
     parser.add_argument("--size", choices=SIZES, default="31b")
-    parser.add_argument("--layers", type=int, default=6, help="every sixth is global")
+    parser.add_argument("--layers", type=int, default=6, help="every sixth is global, and so is the last")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--profile", action="store_true", help="list the kernels, on a pack of each workload")
