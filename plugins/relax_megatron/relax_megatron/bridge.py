@@ -40,7 +40,7 @@ class MegatronBridge:
         self.shapes = {name: tuple(weight.shape) for name, weight in network.state_dict().items()}
         self.weight_names = [name for name, _ in network.named_parameters()]
         self.classes = self.shapes[f"{outline.class_head}.weight"][0] if outline.class_head else 0
-        self.padding_id = network.get_submodule(f"{self.prefix}embed_tokens").padding_idx
+        self.padding_id: Any = network.get_submodule(f"{self.prefix}embed_tokens").padding_idx
         self.is_tied = not self.classes and "lm_head.weight" not in self.weight_names
 
     def check(self) -> None:

@@ -70,4 +70,5 @@ def _alike(ranks: Ranks, key: object) -> Ranks:
     keys = ranks.gather([key])
     members = [[rank for rank, other in enumerate(keys) if other == one] for one in dict.fromkeys(keys)]
     group, _ = dist.new_subgroups_by_enumeration(members, ranks.timeout)
+    assert isinstance(group, dist.ProcessGroup)
     return replace(ranks, rank=group.rank(), size=group.size(), group=group)
