@@ -41,8 +41,7 @@ class Serve(Command):
             job = Job(load_config(path, [*words, "model.path=''", "run.deterministic=false"]))
             judges = {name: build_judge(job, name, settings) for name, settings in read_judges(job).items()}
             # Embedded judges take this process's GPU, as a rank would.
-            embeds = any(judge.model.is_embedded for judge in judges.values())
-            job.config.run.ranks = int(embeds and not job.launcher.spans_machines)
+            job.config.run.ranks = int(any(judge.model.is_embedded for judge in judges.values()))
             for judge in judges.values():
                 judge.will_generate()
             for line in job.launcher.plan(job):

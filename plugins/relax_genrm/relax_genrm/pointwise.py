@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from relax_core import UserError, option
 from relax_core.data.record import decoded
 from relax_core.data.rows import Row
+from relax_core.errors import suggest
 from relax_core.interfaces.reward import Reply, Resource, Score
 from relax_core.job import Job
 from relax_genrm.judge import NoVerdict
@@ -17,6 +18,7 @@ from relax_genrm.verdicts import is_number, scores_of, word_of
 EXCHANGE = "Judge the response to this request.\n\n<request>\n{prompt}\n</request>\n\n{response}\n\n"
 WHOLE = EXCHANGE + "Is the response correct and helpful?"
 BY_CRITERION = EXCHANGE + "Does the response meet this criterion?\n{criterion}"
+CRITERION_KEYS = {"criterion", "weight", "points"}
 
 
 class Criterion(NamedTuple):
@@ -41,6 +43,9 @@ class Pointwise(Judged):
             raise UserError("set rubric or rubric_key, not both.")
         if "score" in self.rubric:
             raise UserError("a criterion cannot be named score. Choose another name.")
+        for name, given in self.rubric.items():  # A row's own criteria may have other fields.
+            if isinstance(given, Mapping) and (unknown := sorted(map(str, given.keys() - CRITERION_KEYS))):
+                raise UserError(f"rubric.{name} has no key {unknown[0]}. {suggest(unknown[0], CRITERION_KEYS)}")
         if self.rubric or self.rubric_key:
             template = Template(self.template or BY_CRITERION, ("response", "criterion"))
         else:

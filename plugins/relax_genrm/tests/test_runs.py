@@ -72,6 +72,11 @@ def test_yaml_reads_yes_and_no_as_booleans_but_they_stay_verdicts(scripted, conf
         assert json.loads(capsys.readouterr().out)["reward/mean"] == pytest.approx(expected)
 
 
+def test_judges_without_a_reward_are_refused(model, config_file, capsys):
+    assert main(["eval", config_file(judges={"only": {"model": model(1)}})]) == 2
+    assert "no reward asks one" in capsys.readouterr().err
+
+
 POOL = "judges.a.engine={name: sglang, command: 'true', gpus_each: 2}"
 MISTAKES = {
     "reward.judge=c": "no judge named 'c'",
@@ -86,6 +91,7 @@ MISTAKES = {
     "reward.verdicts={a: 1, b: high}": "two or more different words",
     "reward.verdicts=[1, 10]": "start with the same token",
     "reward.rubric.a.weight=2": "rubric: a criterion is text",
+    "reward.rubric.a={criterion: x, wieght: 2}": "rubric.a has no key wieght. Did you mean weight?",
     "reward.mode=generate": "judges.a.sampling.max_new_tokens",
     "reward.mode=generate|judges.a.sampling.top_k=5": "top_k needs the engine openai",
     "judges.a.engine.name=openai": "judges.a.engine.urls must list URLs",

@@ -45,6 +45,8 @@ class RewardParts:
         self._rows_choose &= bool(self.rewards) and not self.resources
         if not self.rewards and job.config.filter:
             raise UserError("filter.name compares rewards, but this run has only teachers. Set reward.name.")
+        if job.config.judges and not (self.settings.parts or single):
+            raise UserError("judges is set, but no reward asks one. Set reward.name=judge, or reward.parts.")
         job.config.reward = resolved
         for row in rows if self.rewards else ():
             self._check(row)
