@@ -76,7 +76,8 @@ class Gemma4Model(LanguageModel):
         return capped(self.network.lm_head(hidden), self._config)
 
     def save(self, weights: Mapping[str, Tensor], folder: Path, untrained: Collection[str] = ()) -> None:
-        self._save(ChainMap(self._unbuilt, weights), folder, {*untrained, *self._unbuilt})
+        whole = ChainMap[str, Tensor](self._unbuilt, weights)  # type: ignore[arg-type]
+        self._save(whole, folder, {*untrained, *self._unbuilt})
 
     def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         return self._as_stored(weights)

@@ -12,7 +12,7 @@ from transformers import Gemma4ForCausalLM, Gemma4ForConditionalGeneration, Gemm
 from relax_core import UserError
 from relax_core.interfaces.engine import Request
 from relax_core.modeling.compiling import compile_blocks
-from relax_core.modeling.heads import LogProbHead
+from relax_core.modeling.heads import LOGITS_PER_CHUNK, LogProbHead
 from relax_core.modeling.packing import MicroBatch
 from relax_core.modeling.placement import place
 from relax_core.modeling.scorer import Scorer
@@ -98,6 +98,11 @@ class TestContract(BridgeContract):
 @pytest.mark.parametrize("form", ["dense", "moe", "small"])
 def test_packed_text_has_transformers_logprobs_and_gradients(gemma, form):
     assert assert_trains_like_transformers(tiny_job(gemma(form), [COMPILED]), text_samples()).packs
+
+
+def test_each_chunk_of_the_head_is_capped(gemma, monkeypatch):
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 50 * 320)
+    assert_trains_like_transformers(tiny_job(gemma()), text_samples())
 
 
 def test_all_logits_equal_transformers_also_from_a_bfloat16_checkpoint(gemma):

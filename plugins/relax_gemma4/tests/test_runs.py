@@ -1,7 +1,7 @@
 """Whole runs through the command line, on each backend that is installed."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -11,6 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, Gemma4ForConditionalGeneration
 
 from relax_core.cli import main
+from relax_core.modeling.heads import LogProbHead
+from relax_core.testing.routing import routed_groups
+from relax_core.testing.tiny import tiny_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gemma4")]
 STEPS, LR = 40, 1e-3
@@ -19,6 +22,18 @@ PAIRS = [(f"What is {a} times {a + 3}, please?", f"That makes {a * (a + 3)}.") f
 
 def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
+
+
+def relax(*arguments):
+    assert main([str(argument) for argument in arguments]) == 0
+
+
+def apart(backend, function, *arguments):
+    """On a CPU, Megatron redirects torch.cuda for its whole process."""
+    if backend == "megatron":
+        pytest.importorskip("relax_megatron.testing").on_ranks(1, function, *arguments)
+    else:
+        function(*arguments)
 
 
 @pytest.fixture
@@ -31,7 +46,8 @@ def train(tmp_path):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = [f"backend.{size}" for size in (f"name={backend}", *sizes)] + [f"run.ranks={ranks}"] * (ranks != "1")
         paths = [f"model.path={model}", f"data.path={tmp_path}/rows.jsonl", f"run.dir={tmp_path}/run"]
-        assert main(["train", *paths, *settings, "model.compile=false", f"optim.lr={LR}", *overrides]) == 0
+        arguments = ["train", *paths, *settings, "model.compile=false", f"optim.lr={LR}", *overrides]
+        apart(backend, relax, *arguments) if ranks == "1" else relax(*arguments)
         return [json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
 
     return run
@@ -106,14 +122,13 @@ def test_forty_steps_follow_transformers_and_the_export_loads(gemma, train, tmp_
 
 
 def test_adapters_leave_the_rest_of_a_bfloat16_checkpoint_as_it_is(gemma, train, tmp_path, backend):
-    pytest.importorskip("peft")
     base, run = gemma("moe", dtype=torch.bfloat16), tmp_path / "run"
     train(base, chats(), f"{backend} 1", "task.name=sft", "model.dtype=bfloat16", "model.lora.rank=4", "optim.lr=0.01")
     projections = {name for held in shards(base).values() for name in held if name.endswith("_proj.weight")}
     assert changed_in_export(base, run / "model") == {name for name in projections if "language" in name}
 
     (run / "model").rename(tmp_path / "finished")
-    assert main(["export", str(run), str(tmp_path / "again")]) == 0
+    apart(backend, relax, "export", run, tmp_path / "again")
     assert not changed_in_export(tmp_path / "finished", tmp_path / "again")
 
 
@@ -148,3 +163,26 @@ def test_the_sampler_follows_the_trainer_in_grpo(gemma, train, tmp_path, form, l
     metrics = train(gemma(form), [{"prompt": question} for question, _ in PAIRS], layout, *settings)
     assert min(row["grad_norm"] for row in metrics) > 0
     assert max(row["logprob_gap"] for row in metrics) < 1e-4
+
+
+def test_tokens_go_through_the_experts_that_the_sampler_chose(gemma, backend):
+    def sent_to(given, router, _, output):
+        weights = output[0].gather(1, given)
+        return output[0], weights / weights.sum(-1, keepdim=True) * router.per_expert_scale[given], given
+
+    def plain_logprobs(sample):
+        network, ids = Gemma4ForConditionalGeneration.from_pretrained(folder), torch.from_numpy(sample.ids).long()
+        for layer, given in zip(network.model.language_model.layers, sample.experts.swapaxes(0, 1), strict=True):
+            layer.router.register_forward_hook(partial(sent_to, torch.tensor(given).long()))
+        logprobs = network(ids[None, :-1]).logits[0].log_softmax(-1)
+        return logprobs.gather(1, ids[1:, None])[sample.trained[1:], 0].detach()
+
+    def run():
+        job = tiny_job(folder, [f"backend.name={backend}"])
+        job.replays_routing, group = True, routed_groups(job.model.experts)[-1][:2]
+        logprobs = job.backend.start(job, LogProbHead(None)).predict([group], "logp")
+        for sample, got in zip(group, logprobs, strict=True):
+            np.testing.assert_allclose(got, plain_logprobs(sample), atol=1e-4, rtol=0)
+
+    folder = gemma("moe")
+    apart(backend, run)
