@@ -44,9 +44,7 @@ class Deltas(Delivery):
     def pack(self, weights: Weights) -> Iterator[Parcel]:
         if not self._snapshot:
             self._snapshot = Snapshot.private(self._layout)
-            for name, weight in (
-                self._layout.stored(self._layout.model.network.named_parameters()) if self._from_base else ()
-            ):
+            for name, weight in self._layout.stored(self._layout.base_weights()) if self._from_base else ():
                 self._snapshot.keep(name, weight)
         changes = [record_change(self._snapshot, name, weight) for name, weight in self._layout.stored(weights)]
         yield from in_session(self._parcels(changes))

@@ -18,8 +18,12 @@ class Layout:
 
     @cached_property
     def model(self) -> LanguageModel:
-        """For its names and shapes, and to write checkpoints. It stays on the CPU and never runs."""
-        return self._job.load_model()
+        """For its names and shapes, and to write checkpoints. An outline may have towers that the trainer has not."""
+        job = self._job
+        return (None if job.model.media else job.bridge.outline(job.model_path)) or job.load_model()
+
+    def base_weights(self) -> Weights:
+        return self._job.load_model().network.named_parameters()
 
     @property
     def size(self) -> int:
