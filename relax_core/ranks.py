@@ -79,7 +79,8 @@ class Ranks:
 
     def for_another_thread(self) -> "Ranks":
         """The same ranks, on a connection of their own: two threads' calls have no common order."""
-        return replace(self, group=dist.new_group(backend="gloo")) if self.size > 1 else self
+        group: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        return replace(self, group=group)
 
     def any(self, flag: bool) -> bool:
         return any(self.gather([flag]))

@@ -62,7 +62,7 @@ def from_json(text: str) -> Any:
     """Raises RecursionError past `MOST_DEPTH`. The parser itself takes more than later steps can."""
     parsed = json.loads(text)
     if text.count("[") + text.count("{") > MOST_DEPTH:
-        level = [[parsed]]
+        level: list[Any] = [[parsed]]
         for _ in range(MOST_DEPTH + 1):
             items = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
             level = [item for item in items if isinstance(item, list | dict)]

@@ -60,5 +60,5 @@ def parked(tensors: Iterable[Tensor], zeros: Iterable[Tensor] = ()) -> Iterator[
             if storage in copies:
                 storage.copy_(copies[storage], non_blocking=True)
             else:
-                storage.fill_(0)
+                storage.fill_(0)  # type: ignore[attr-defined]
         torch.cuda.synchronize()

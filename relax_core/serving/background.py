@@ -21,7 +21,7 @@ class Background:
         return self.start(coroutine).result()
 
     def call[T](self, function: Callable[[], T]) -> T:
-        async def on_loop[T]() -> T:
+        async def on_loop() -> T:
             return function()
 
         return self.wait(on_loop())

@@ -53,7 +53,7 @@ class UnpackedScheduler:
     def _next(self, ids: np.ndarray) -> tuple[Tensor, Any]:
         tokens = torch.from_numpy(ids).to(self._device, torch.long)
         if self._state is None:
-            paths, positions = list(np.arange(ids.size).reshape(ids.shape)), np.indices(ids.shape)[1]
+            paths, positions = list(np.arange(ids.size).reshape(ids.shape)), np.indices(ids.shape)[1, ...]
             if media := MediaLayout.of([sequence.request.media for sequence in self._batch], paths, positions):
                 return self._model.unpacked_first(tokens, media.staged(self._device))
         return self._model.unpacked_next(tokens, self._state)

@@ -13,7 +13,8 @@ ARRAYS = {"ids": "<i4", "logprobs": "<f4", "versions": "<i4"}
 def encoded(completion: Completion) -> dict[str, Any]:
     arrays = {name: np.asarray(getattr(completion, name), dtype).tobytes() for name, dtype in ARRAYS.items()}
     saved = vars(completion) | {name: b64encode(data).decode() for name, data in arrays.items()}
-    if (experts := saved.pop("experts")) is not None:
+    del saved["experts"]
+    if (experts := completion.experts) is not None:
         saved["experts"] = [experts.dtype.str, experts.shape, b64encode(experts.tobytes()).decode()]
     return saved
 

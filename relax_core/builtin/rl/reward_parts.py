@@ -3,7 +3,7 @@
 import dataclasses
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from relax_core import UserError
 from relax_core.config import PartSettings, RewardSettings
@@ -13,7 +13,6 @@ from relax_core.errors import describe, suggest
 from relax_core.interfaces.reward import Limits, ModelReward, Resource, Reward
 from relax_core.job import Job
 
-T = TypeVar("T")
 
 # These follow "reward/" in metrics of their own.
 RESERVED_NAMES = ("mean", "std", "failed", "source")
@@ -117,7 +116,7 @@ class RewardParts:
             raise UserError(f"{row.place}: no reward scores this row, as {reason}.")
 
 
-def _split(schema: type[T], section: Mapping[str, Any], key: str) -> tuple[T, dict[str, Any]]:
+def _split[T](schema: type[T], section: Mapping[str, Any], key: str) -> tuple[T, dict[str, Any]]:
     """The keys of `section` that `schema` has, parsed, and the rest."""
     own = {name: value for name, value in section.items() if name in schema.__annotations__}
     return parse_options(schema, own, key=key), {name: section[name] for name in section if name not in own}

@@ -89,7 +89,7 @@ class Teachers:
 def _routes(teachers: dict[str, TeacherSettings]) -> dict[str | None, str]:
     routes: dict[str | None, str] = {}
     for name, teacher in teachers.items():
-        for source in teacher.sources or [EVERY_OTHER_SOURCE]:
+        for source in [*teacher.sources] or (EVERY_OTHER_SOURCE,):
             if (other := routes.setdefault(source, name)) != name:
                 clash = f"list {source!r} under `sources`" if teacher.sources else "have no `sources`"
                 raise UserError(f"teachers.{other} and teachers.{name} both {clash}, but a row has one teacher.")
