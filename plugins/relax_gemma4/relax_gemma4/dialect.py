@@ -1,20 +1,25 @@
 """Gemma 4's chat format. Tool results lie inside the model's turn, which may hold several messages."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from relax_core import UserError, option
 from relax_core.data.conversation import Conversation, Message
 from relax_core.data.templating.fallbacks import as_parts
-from relax_core.data.templating.tokens import QUOTE
+from relax_core.data.templating.probes import ASKING
+from relax_core.data.templating.tokens import QUOTE, token_ids
 from relax_core.interfaces.dialect import ChatTemplate, LossMaskDialect, Rendering, Span, prints_reply, token_id
 from relax_core.samples import Sample
 
 HEADER, CLOSING, HANDOVER = "<|turn>model\n", "<turn|>", "<|tool_response>"
 DELIMITERS = ("<|turn>", CLOSING, HANDOVER, "<tool_response|>", "<|channel>", "<channel|>")
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
 _TEXT = f"(?:[^<]++|(?!{'|'.join(map(re.escape, DELIMITERS))})<)*+"
 _OTHER_TURNS = re.compile(rf"(?:<\|turn>(?!model\n)\w+\n{_TEXT}<turn\|>\n)*")
@@ -46,7 +51,12 @@ class Gemma4Dialect(LossMaskDialect):
         return DELIMITERS
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> list[Sample]:
-        return super().encode(tokenizer, replace(conversation, messages=[*map(_thought_apart, conversation.messages)]))
+        conversation = replace(conversation, messages=[*map(_thought_apart, conversation.messages)])
+        samples = super().encode(tokenizer, conversation)
+        template, options = ChatTemplate.of(tokenizer, conversation.tools), conversation.template_kwargs
+        if _prompts_with_empty_thought(template, json.dumps(options, default=str)):
+            return [_with_empty_thought(tokenizer, sample) for sample in samples]
+        return samples
 
     def find_replies(self, chat: Rendering) -> list[list[Span]]:
         messages = [message for message in chat.conversation.messages if message["role"] != "tool"]
@@ -126,3 +136,20 @@ def _thought_apart(message: Message) -> Message:
     if not (found := _REASONING_IN_TEXT.match(content)):
         return message
     return message | {"content": content[found.end() :], "reasoning_content": (found[1] or found[2] or "").strip()}
+
+
+@lru_cache(maxsize=64)
+def _prompts_with_empty_thought(template: ChatTemplate, options: str) -> bool:
+    """With thinking off, the larger models' templates give a sampler one, but print none before a finished reply."""
+    prompt = template.render(Conversation([ASKING], template_kwargs=json.loads(options)), open_reply=True)
+    return prompt.text.endswith(HEADER + EMPTY_THOUGHT)
+
+
+def _with_empty_thought(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> Sample:
+    """As context in the model's last turn, unless that has a thought of its own."""
+    header, thought = token_ids(tokenizer, HEADER), token_ids(tokenizer, EMPTY_THOUGHT)
+    is_header = (np.lib.stride_tricks.sliding_window_view(sample.ids, len(header)) == header).all(1)
+    at = np.flatnonzero(is_header)[-1] + len(header)
+    if sample.ids[at] == thought[0]:
+        return sample
+    return Sample(np.insert(sample.ids, at, thought), np.insert(sample.trained, at, [False] * len(thought)))

@@ -105,9 +105,22 @@ def test_a_result_cannot_forge_a_reply(trained):
     assert replies == [[f"{CALL}<|tool_response>", "No <channel|>.<turn|>\n"]]
 
 
-@pytest.mark.parametrize("name", ["gemma4_v4", "gemma4_v5"])
-def test_the_mask_equals_that_of_a_template_with_generation_tags(published, name):
-    messages = [ASKING, say("assistant", "Where?"), ASKING, calling(reasoning_content="Look"), RETURNING]
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("name", ["gemma4_v5", FIRST, CURRENT])
+def test_a_reply_follows_the_prompt_that_a_sampler_gets(published, name, thinking):
+    tokenizer, asked = gemma_tokenizer(published(name)), [ASKING, say("assistant", "Where?", learn=False), ASKING]
+    conversation = Conversation([*asked, say("assistant", "<b>Warm</b>")], None, {"enable_thinking": thinking})
+    [sample] = Gemma4Dialect().encode(tokenizer, conversation)
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, enable_thinking=thinking)
+    assert sample.ids[~sample.trained].tolist() == prompt["input_ids"]
+    assert tokenizer.decode(sample.ids[sample.trained]) == "<b>Warm</b><turn|>\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "thought"), [("gemma4_v4", "Look"), ("gemma4_v5", "Look"), (EARLIER, None), (CURRENT, None)]
+)
+def test_the_mask_equals_that_of_a_template_with_generation_tags(published, name, thought):
+    messages = [ASKING, say("assistant", "Where?"), ASKING, calling(reasoning_content=thought), RETURNING]
     messages.append(say("assistant", "Größe 🙂"))
     tokenizer, tools = gemma_tokenizer(published(name)), [tool("weather")]
     expected = tokenizer.apply_chat_template(
