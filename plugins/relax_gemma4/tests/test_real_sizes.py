@@ -69,6 +69,13 @@ def test_an_adapter_that_servers_would_apply_to_the_keys_alone_is_refused(check,
     assert "layers.5.self_attn.k_proj, which makes the values too" in capsys.readouterr().err
 
 
+def test_servers_are_not_asked_for_experts_that_they_cannot_report(check, released, capsys):
+    experts = f"model.path={released('26b')[0]}"
+    assert check("grpo-31b", experts) == 2
+    assert "cannot report the experts" in capsys.readouterr().err
+    assert check("grpo-31b", experts, "model.replay_routing=false") == 0
+
+
 def test_weights_go_to_servers_under_the_names_of_the_26b_checkpoint(released):
     folder, stored = released("26b")
     assert (len(stored), sum("vision" in name for name in stored)) == (1013, 356)

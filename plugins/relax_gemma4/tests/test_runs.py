@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import AutoTokenizer, Gemma4ForConditionalGeneration
+from transformers import AutoTokenizer, Gemma4AudioConfig, Gemma4Config, Gemma4ForConditionalGeneration
 
 from relax_core.cli import main
 from relax_core.modeling.heads import LogProbHead
@@ -130,6 +130,19 @@ def test_adapters_leave_the_rest_of_a_bfloat16_checkpoint_as_it_is(gemma, train,
     (run / "model").rename(tmp_path / "finished")
     apart(backend, relax, "export", run, tmp_path / "again")
     assert not changed_in_export(tmp_path / "finished", tmp_path / "again")
+
+
+def test_the_export_keeps_an_audio_tower_and_the_keys_that_no_layer_reads(gemma, train, tmp_path):
+    """The released E2B and E4B have both."""
+    config, base = Gemma4Config.from_pretrained(gemma("small")), tmp_path / "base"
+    config.audio_config = Gemma4AudioConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    network, unread = Gemma4ForConditionalGeneration(config), "model.language_model.layers.3.self_attn.k_norm.weight"
+    network.save_pretrained(base, state_dict=network.state_dict() | {unread: torch.rand(16)}, max_shard_size="100KB")
+    AutoTokenizer.from_pretrained(gemma("small")).save_pretrained(base)
+    assert any(unread in held for held in shards(base).values())
+    train(base, chats(), "fsdp 1", "task.name=sft", "model.dtype=float32")
+    changed = changed_in_export(base, tmp_path / "run" / "model")
+    assert changed == {name for name, _ in network.named_parameters() if "language" in name}
 
 
 @pytest.mark.parametrize(("towers", "layout"), [(False, "fsdp 1"), long(True, "fsdp 1"), long(True, "fsdp 2")])

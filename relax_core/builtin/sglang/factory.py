@@ -17,6 +17,7 @@ from relax_core import UserError, option
 from relax_core.builtin.sglang.engine import SglangEngine
 from relax_core.builtin.sglang.program import KEY_VARIABLE, SglangProgram
 from relax_core.builtin.sglang.steward import SglangSteward
+from relax_core.interfaces.bridge import read_model_config
 from relax_core.interfaces.engine import EngineFactory
 from relax_core.interfaces.launcher import Demand
 from relax_core.job import Job
@@ -57,6 +58,8 @@ class Sglang(EngineFactory):
         if job.config.run.deterministic:
             raise UserError("The engine sglang cannot keep run.deterministic: a server's batches vary with timing.")
         job.deterministic = False
+        if job.replays_routing:
+            _require_reported_experts(job.model_path)
         in_cluster = job.launcher.spans_machines and not self.urls
         self.default_sync = "shared" if self.colocated else "broadcast" if in_cluster else "files"
         if self.control:
@@ -181,3 +184,14 @@ class Sglang(EngineFactory):
             asker = f"{self._key}.{'urls' if self.urls else 'control'}"
             raise UserError(f"{asker} needs an admin key, as one line of ASCII in {KEY_VARIABLE}.")
         return key
+
+
+def _require_reported_experts(path: str) -> None:
+    """Such a server would load the weights, and then fail for want of the setting."""
+    config = read_model_config(path)
+    text = config.get("text_config") or config
+    if "top_k_experts" in text and "num_experts_per_tok" not in text:
+        raise UserError(
+            f"SGLang cannot report the experts of {path}, whose config has no num_experts_per_tok. "
+            "Set model.replay_routing=false, or engine.name=embedded."
+        )
