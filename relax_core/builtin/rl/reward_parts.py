@@ -13,7 +13,6 @@ from relax_core.errors import describe, suggest
 from relax_core.interfaces.reward import Limits, ModelReward, Resource, Reward
 from relax_core.job import Job
 
-
 # These follow "reward/" in metrics of their own.
 RESERVED_NAMES = ("mean", "std", "failed", "source")
 FUNCTION = "function"  # the registered reward that file.py:function is short for
