@@ -73,7 +73,9 @@ def test_servers_are_not_asked_for_experts_that_they_cannot_report(check, releas
     experts = f"model.path={released('26b')[0]}"
     assert check("grpo-31b", experts) == 2
     assert "cannot report the experts" in capsys.readouterr().err
-    assert check("grpo-31b", experts, "model.replay_routing=false") == 0
+    assert check("grpo-31b", experts, "model.replay_routing=false") == 2
+    assert "cannot update the routers" in capsys.readouterr().err
+    assert check("grpo-31b", experts, "model.replay_routing=false", "model.lora.rank=8") == 0
 
 
 def test_weights_go_to_servers_under_the_names_of_the_26b_checkpoint(released):

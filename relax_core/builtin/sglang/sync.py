@@ -7,8 +7,10 @@ from relax_core.builtin.sglang.delivery import Delivery, Weights
 from relax_core.builtin.sglang.engine import SglangEngine
 from relax_core.builtin.sglang.factory import Sglang
 from relax_core.errors import UserError
+from relax_core.interfaces.bridge import read_model_config
 from relax_core.interfaces.engine import Engine, EngineFactory
 from relax_core.interfaces.weight_sync import WeightSync
+from relax_core.job import Job
 
 
 @dataclass
@@ -16,6 +18,7 @@ class ServerSync(WeightSync):
     def check(self, engines: EngineFactory) -> None:
         if not isinstance(engines, Sglang):
             raise UserError("This weight_sync.name needs engine.name=sglang.")
+        _require_updatable(engines.job)
         self.check_servers(engines)
 
     def push(self, weights: Weights, engine: Engine, version: int) -> None:
@@ -28,3 +31,12 @@ class ServerSync(WeightSync):
     @abstractmethod
     def delivery(self, engine: SglangEngine) -> Delivery:
         """Every rank calls this, at an engine's first update."""
+
+
+def _require_updatable(job: Job) -> None:
+    config = read_model_config(job.model_path)
+    # The routers of such a model fold their scale into a norm at their first token, and never read it again.
+    if (config.get("text_config") or config).get("enable_moe_block") and not job.config.model.lora.rank:
+        raise UserError(
+            f"SGLang cannot update the routers of {job.config.model.path}. Set model.lora.rank, or engine.name=embedded."
+        )
