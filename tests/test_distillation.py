@@ -139,3 +139,8 @@ def test_mistakes_are_refused_before_weights_load(alone, run_settings, routed, t
 def test_a_source_that_no_row_has_is_pointed_out(alone, run_settings, routed, caplog):
     assert main(["check", *run_settings, *routed, "teachers.digits.sources=[digit]"]) == 0
     assert "teachers.digits.sources: no row has the source 'digit'. Did you mean digits?" in caplog.text
+
+
+def test_a_supervised_task_does_not_ignore_a_teacher(routed, tiny, capsys):
+    assert main(["check", "task.name=sft", f"model.path={tiny()}", *routed]) == 2
+    assert "teachers.digits is for task.name=rl" in capsys.readouterr().err
