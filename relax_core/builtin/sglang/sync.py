@@ -37,6 +37,4 @@ def _require_updatable(job: Job) -> None:
     config = read_model_config(job.model_path)
     # The routers of such a model fold their scale into a norm at their first token, and never read it again.
     if (config.get("text_config") or config).get("enable_moe_block") and not job.config.model.lora.rank:
-        raise UserError(
-            f"SGLang cannot update the routers of {job.config.model.path}. Set model.lora.rank, or engine.name=embedded."
-        )
+        raise UserError("SGLang cannot update the routers of model.path. Set model.lora.rank, or engine.name=embedded.")
