@@ -42,7 +42,7 @@ class MicroBatch:
             self._ids, self._positions, paths = self.forest.ids, self.forest.positions, self.forest.paths
         else:
             present = step_mask([len(ids) for ids in inputs])
-            self._ids, self._positions = np.zeros(present.shape, np.int32), np.indices(present.shape)[1, ...]
+            self._ids, self._positions = np.zeros(present.shape, np.int32), np.indices(present.shape, np.int32)[1, ...]
             self._ids[present] = np.concatenate(inputs).clip(0)
             paths = [row * len(present[0]) + np.arange(len(ids)) for row, ids in enumerate(inputs)]
         self._media = MediaLayout.of([sample.media for sample in samples], paths, self._positions)
