@@ -51,7 +51,7 @@ def test_runs_without_a_model_are_compared_by_their_checkpoints(relax, sft, tmp_
 def test_a_deterministic_gpu_run_repeats_and_resumes(rl, relax, tiny, settings, tmp_path):
     """Each run is a new process with an empty compiler cache, so that a kernel chosen by timing would show."""
     model = tiny("qwen3", hidden_size=512, intermediate_size=1024, head_dim=64, initializer_range=0.05)
-    sizes = ["rollout.prompts_per_step=8", "rollout.max_tokens=200", "optim.lr=1e-4", "checkpoint.every=2"]
+    sizes = ["rollout.group_size=8", "rollout.max_tokens=200", "optim.lr=1e-4", "checkpoint.every=2"]
     command = [sys.executable, "-m", "relax_core", "train", *rl, *settings, *sizes]
     command += [f"model.path={model}", "model.dtype=bfloat16", "model.compile=true"]
 
