@@ -113,8 +113,16 @@ class Job:
 
     @cached_property
     def bridge(self) -> ModelBridge:
-        model_type = read_model_config(self.model_path).get("model_type")
-        return self.component("bridge", model_type if model_type in self.registry.names("bridge") else "hf")
+        stored = read_model_config(self.model_path)
+        # No bridge reads every pipeline, as `hf` does every language model.
+        has_own = "_class_name" in stored or stored.get("model_type") in self.registry.names("bridge")
+        bridge: ModelBridge = self.component("bridge", stored.get("model_type", "hf") if has_own else "hf")
+        if bridge.makes != self.task.makes:
+            raise UserError(
+                f"model.path: {self.config.model.path} makes {bridge.makes}, but the task "
+                f"{self.config.task['name']} trains a model that makes {self.task.makes}. Set task.name."
+            )
+        return bridge
 
     @cached_property
     def model(self) -> ModelInfo:

@@ -43,6 +43,8 @@ class Progress:
         left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
         tokens = metrics.get("tokens/reply", metrics.get("tokens/total", 0))
         speed = f"{tokens / metrics['time/step']:,.0f} tokens/s"
+        if "images" in metrics:
+            speed = f"{metrics['images'] / metrics['time/step']:,.2f} images/s"
         number = f"step {step:>{len(str(self._steps))}}/{self._steps}"
         self.say("  ".join([number, *_fields(metrics), speed, f"{left} left"]))
 

@@ -17,6 +17,10 @@ OUR_PACKAGES = {
     ("launcher", "ray"): "relax-ray",
     ("reward", "judge"): "relax-genrm",
     ("reward", "pairwise_judge"): "relax-genrm",
+    ("task", "flow_grpo"): "relax-diffusion",
+    ("task", "nft"): "relax-diffusion",
+    ("bridge", "qwen_image"): "relax-qwen-image",
+    ("bridge", "krea2"): "relax-krea2",
     ("command", "serve"): "relax-genrm",
 }
 

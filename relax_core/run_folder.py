@@ -79,7 +79,7 @@ class RunFolder:
             unfinished.mkdir()
 
         def publish() -> None:
-            self._job.model.tokenizer.save_pretrained(unfinished)
+            self._job.model.save_tokenizer(unfinished)
             for path in (*unfinished.rglob("*"), unfinished):
                 disk.sync(path)
             if self.model.exists():

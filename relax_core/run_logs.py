@@ -30,6 +30,9 @@ class RunLogs:
         if report.records:
             write_lines(path := self._run / records_file(log, step), "w", report.records)
             self._unsynced.append(path)
+        if report.picture:
+            (path := (self._run / records_file(log, step)).with_suffix(".png")).write_bytes(report.picture)
+            self._unsynced.append(path)
         metrics = {name: value if math.isfinite(value) else None for name, value in report.metrics.items()}
         write_lines(self._run / log, "a", [{"step": step, **metrics}])
 
@@ -47,7 +50,7 @@ class RunLogs:
         for log, last in ((METRICS, step), (EVALUATIONS, step - 1)):
             _truncate_after(last, self._run / log)
             for path in (self._run / ROLLOUTS).iterdir():
-                if (match := re.fullmatch(rf"{RECORDS[log]}-(\d+)\.jsonl", path.name)) and int(match[1]) > last:
+                if (match := re.fullmatch(rf"{RECORDS[log]}-(\d+)\.(jsonl|png)", path.name)) and int(match[1]) > last:
                     path.unlink()
 
 

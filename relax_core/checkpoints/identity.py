@@ -15,6 +15,7 @@ from relax_core.config_parser import storable
 from relax_core.data.files import find_files
 from relax_core.data.index import SUFFIXES
 from relax_core.errors import UserError, describe
+from relax_core.interfaces.bridge import PIPELINE_INDEX, pipeline_folder, pipeline_parts
 from relax_core.modeling.mtp import MTP_WEIGHTS
 
 # These decide where and how fast a run goes, or what it reports, and not what it learns.
@@ -114,6 +115,11 @@ def model_hash(path: str) -> str:
         for index in [] if weights else find("model.safetensors.index.json"):
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             weights = [file for name in names for file in find(name)]
+        if not weights and find(PIPELINE_INDEX):
+            parts = pipeline_parts(pipeline_folder(path))
+            weights = [
+                file for part in parts for kind in ("*.safetensors", "*.json") for file in sorted(part.glob(kind))
+            ]
         weights = weights or sorted(Path(path).rglob("*.safetensors"))
         if not weights and not Path(path).is_dir():
             raise FileNotFoundError("the hub served no model.safetensors")

@@ -66,7 +66,8 @@ def _local(path: str, suffixes: Collection[str]) -> list[Path]:
     if os.path.isfile(local):
         return [Path(local)]
     if hub.names_dataset(path, suffixes):
-        return hub.download(path, suffixes)
+        # In a dataset on the hub, text files are licences and notes.
+        return hub.download(path, [suffix for suffix in suffixes if suffix != ".txt"])
     return [Path(name) for name in glob.glob(local, recursive=True) if os.path.isfile(name)]
 
 

@@ -14,12 +14,14 @@ from relax_core.data.files import DataFile
 from relax_core.data.formats import Entry, Reader
 from relax_core.data.formats.csv import CsvReader
 from relax_core.data.formats.json import JsonReader
+from relax_core.data.formats.lines import LinesReader
 from relax_core.data.record import Record
 from relax_core.errors import UserError
 
-TEXT_READERS: dict[str, type[JsonReader | CsvReader]] = {
+TEXT_READERS: dict[str, type[JsonReader | CsvReader | LinesReader]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonReader),
     **dict.fromkeys((".csv", ".tsv"), CsvReader),
+    ".txt": LinesReader,
 }
 SUFFIXES = (*TEXT_READERS, ".parquet")
 ENTRY = np.dtype([(name, np.int64) for name in Entry._fields])

@@ -13,7 +13,7 @@ from relax_core.config_parser import load_config
 from relax_core.errors import UserError
 from relax_core.export.output import replacing_export
 from relax_core.interfaces.backend import ADAPTER_FOLDER
-from relax_core.interfaces.bridge import Classes
+from relax_core.interfaces.bridge import Classes, pipeline_parts
 from relax_core.interfaces.state import MODEL_PART
 from relax_core.job import Job
 from relax_core.run_folder import CONFIG, MODEL, STATUS, read_status
@@ -41,6 +41,8 @@ def export(run: str, out: str, overrides: Sequence[str] = (), *, adapter: bool =
         for path in (model / ADAPTER_FOLDER if adapter else model).iterdir():
             if path.is_file():
                 shutil.copyfile(path, unfinished / path.name)
+        for part in () if adapter else pipeline_parts(model):
+            shutil.copytree(part, unfinished / part.name)
     return "the final model"
 
 
@@ -65,5 +67,5 @@ def _from_checkpoint(run: str, job: Job, out: Path, *, adapter: bool, float32: b
         model = job.bridge.load_classifier(job.model_path, classes) if classes else job.load_model()
         job.component("backend", job.default_backend).export_saved(job, model, read, unfinished, adapter=adapter)
         if not adapter:
-            job.model.tokenizer.save_pretrained(unfinished)
+            job.model.save_tokenizer(unfinished)
     return checkpoint.step

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from relax_core.export.gathering import write_on_first_rank
-from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.bridge import Model
 from relax_core.job import Job
 
 log = logging.getLogger(__name__)
@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 NOTABLE_ERROR = 0.1
 
 
-def dtypes_of(model: LanguageModel) -> dict[str, torch.dtype]:
+def dtypes_of(model: Model) -> dict[str, torch.dtype]:
     return {name: weight.dtype for name, weight in model.network.named_parameters()}
 
 
 def write_model(
     job: Job,
-    model: LanguageModel,
+    model: Model,
     folder: Path,
     base_dtypes: Mapping[str, torch.dtype],
     untrained: Collection[str],

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatch
+from glob import escape
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,7 +16,7 @@ from relax_core.errors import RunError, UserError
 RECORD = ".relax-export.json"
 UNFINISHED, LOCK = ".relax-export.unfinished", ".relax-export.lock"
 # A loader looks for one of these first.
-CONFIGS = ("config.json", "adapter_config.json")
+CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
 # What it could take for a part of the export.
 MODEL_FILES = (*CONFIGS, "model*.safetensors*", "adapter_model.*", "pytorch_model*")
 
@@ -49,31 +49,37 @@ def replacing_export(out: Path) -> Iterator[Path]:
 
 def _move(unfinished: Path, out: Path) -> None:
     """The config goes first and comes last, so that a mix of two exports never loads."""
-    new = sorted(unfinished.iterdir(), key=lambda path: path.name in CONFIGS)
-    _refuse_foreign(out, [path.name for path in new])
+    new = sorted(_files(unfinished), key=lambda path: path.name in CONFIGS)
+    _refuse_foreign(out, [escape(path.name) + "/*" * path.is_dir() for path in unfinished.iterdir()])
     old = sorted(_own_files(out), key=lambda path: path.name not in CONFIGS)
     for path in new:
         disk.sync(path)
-    disk.write_whole(out / RECORD, [json.dumps([_stamp(path) for path in (*old, *new)]).encode()])
+    stamps = [*(_stamp(path, out) for path in old), *(_stamp(path, unfinished) for path in new)]
+    disk.write_whole(out / RECORD, [json.dumps(stamps).encode()])
     for path in old:
         path.unlink()
     for path in new:
-        disk.rename(path, out / path.name)
+        (target := out / path.relative_to(unfinished)).parent.mkdir(exist_ok=True)
+        disk.rename(path, target)
 
 
 def _refuse_foreign(out: Path, patterns: Iterable[str]) -> None:
-    for path in sorted(set(out.iterdir()) - _own_files(out)):
-        if any(fnmatch(path.name, pattern) for pattern in patterns):
-            raise UserError(f"{path} is not as `relax export` wrote it. Move it away, or choose another folder.")
+    for path in sorted({path for pattern in patterns for path in out.glob(pattern)} - _own_files(out)):
+        raise UserError(f"{path} is not as `relax export` wrote it. Move it away, or choose another folder.")
 
 
 def _own_files(out: Path) -> set[Path]:
     recorded = set()
     with suppress(FileNotFoundError, ValueError, TypeError):
         recorded = set(map(tuple, json.loads((out / RECORD).read_bytes())))
-    return {path for path in out.iterdir() if _stamp(path) in recorded}
+    return {path for path in _files(out) if _stamp(path, out) in recorded}
 
 
-def _stamp(path: Path) -> Stamp:
+def _files(folder: Path) -> list[Path]:
+    """A pipeline's files lie one folder down."""
+    return [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if not path.is_dir()]
+
+
+def _stamp(path: Path, folder: Path) -> Stamp:
     status = path.lstat()
-    return path.name, status.st_size, status.st_mtime_ns
+    return str(path.relative_to(folder)), status.st_size, status.st_mtime_ns

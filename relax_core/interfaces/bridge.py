@@ -1,13 +1,16 @@
 """Model bridges: from a checkpoint to a network that the backends and the embedded engine can run."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
@@ -16,6 +19,9 @@ from transformers.utils import cached_file
 from relax_core.errors import UserError
 from relax_core.media import MediaInputs
 from relax_core.samples import Ids, Sample
+
+# A diffusers pipeline has this in place of config.json, and a folder for each of its parts.
+PIPELINE_INDEX = "model_index.json"
 
 
 class Attention(Protocol):
@@ -55,16 +61,14 @@ class OutputLayer(nn.Module, ABC):
         """Over the whole vocabulary, with any scaling or soft-capping."""
 
 
-class LanguageModel(OutputLayer):
-    """A network split into a trunk and an output layer. Weights go by their names in `network`."""
+class Model(nn.Module, ABC):
+    """What a backend needs to shard, adapt and save a network. Weights go by their names in `network`."""
 
     network: nn.Module
+    hidden_size: int
 
-    # False if tokens interact other than through the given `Attention`, as in recurrent layers.
-    packs: bool = True
-
-    # True if media take fewer positions than tokens, so that a later token's position is not its index.
-    has_mrope: bool = False
+    # What peft calls this kind of model, if it has a name for it.
+    peft_task: str | None = None
 
     # True if the towers, which encode media, are not frozen.
     trains_towers: bool = False
@@ -80,23 +84,44 @@ class LanguageModel(OutputLayer):
         """The repeated layers: the unit of sharding, compiling and activation checkpointing."""
 
     @abstractmethod
-    def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """The trunk: from packed ids and their positions, both [tokens], to [tokens, hidden_size]."""
-
-    @abstractmethod
     def save(self, weights: Mapping[str, Tensor], folder: Path, untrained: Collection[str] = ()) -> None:
         """Write a checkpoint that holds `weights`, in their precision. The caller adds the tokenizer.
 
         Each read of a weight may gather it anew. Those in `untrained` are best copied from the base checkpoint.
         """
 
-    def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The same values under the names and shapes that the checkpoint has, which other programs load."""
-        return iter(weights)
-
     def routers(self) -> Sequence[nn.Module]:
         """For each layer of `ModelInfo.experts`, the module that picks by one `topk` over [tokens, experts]."""
         return ()
+
+    @property
+    def can_compile(self) -> bool:
+        return True
+
+
+class LanguageModel(OutputLayer, Model):
+    """A network split into a trunk and an output layer."""
+
+    peft_task = "CAUSAL_LM"
+
+    # False if tokens interact other than through the given `Attention`, as in recurrent layers.
+    packs: bool = True
+
+    # True if media take fewer positions than tokens, so that a later token's position is not its index.
+    has_mrope: bool = False
+
+    @property
+    def can_compile(self) -> bool:
+        # A model that does not pack runs its own attention and cache, whose shapes change at every token.
+        return self.packs
+
+    @abstractmethod
+    def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """The trunk: from packed ids and their positions, both [tokens], to [tokens, hidden_size]."""
+
+    def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The same values under the names and shapes that the checkpoint has, which other programs load."""
+        return iter(weights)
 
     def unpacked_hidden(self, ids: Tensor) -> Tensor:
         """For a model that does not pack: the trunk on [rows, tokens], padded on the right."""
@@ -174,6 +199,12 @@ class ModelInfo:
     # None for a dense model, or one whose routing cannot be replayed.
     experts: Experts | None = None
 
+    # Where in a checkpoint's folder the tokenizer goes.
+    tokenizer_folder: str = ""
+
+    def save_tokenizer(self, checkpoint: Path) -> None:
+        self.tokenizer.save_pretrained(checkpoint / self.tokenizer_folder)
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -186,6 +217,9 @@ class Classes:
 
 @dataclass
 class ModelBridge(ABC):
+    # As `Task.makes`.
+    makes: ClassVar[str] = "text"
+
     @abstractmethod
     def inspect(self, path: str) -> ModelInfo:
         """Check the checkpoint and describe it, without loading weights."""
@@ -208,12 +242,16 @@ class ModelBridge(ABC):
 
 
 def read_model_config(path: str) -> dict[str, Any]:
-    """The config.json of a checkpoint folder or a hub model."""
+    """The config.json of a checkpoint folder or a hub model, or its pipeline's index with a `model_type` added."""
     if Path(path).is_file():
         raise UserError(f"model.path: {path} is a file. Give the folder that holds config.json.")
     try:
         return json.loads(Path(cached_file(path, "config.json")).read_bytes())
     except (OSError, ValueError, TypeError) as error:
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            index = json.loads(Path(cached_file(path, PIPELINE_INDEX)).read_bytes())
+            words = re.findall("[A-Z][^A-Z]*", index["_class_name"].removesuffix("Pipeline"))
+            return index | {"model_type": "_".join(words).lower()}
         if isinstance(error.__cause__, GatedRepoError):
             cause = f"is gated. Ask for access at https://huggingface.co/{path}, then run `hf auth login`"
         elif Path(path).is_dir():
@@ -223,3 +261,14 @@ def read_model_config(path: str) -> dict[str, Any]:
         else:
             cause = "is not a folder, and the Hugging Face hub did not serve it. If it is private, run `hf auth login`"
         raise UserError(f"model.path: {path} {cause}.") from error
+
+
+def pipeline_folder(path: str) -> Path:
+    """Of a diffusers pipeline. One on the hub is downloaded."""
+    return Path(path if Path(path).is_dir() else snapshot_download(path, allow_patterns=[PIPELINE_INDEX, "*/*"]))
+
+
+def pipeline_parts(folder: Path) -> list[Path]:
+    """The folders that a pipeline's index names. Any other checkpoint has none."""
+    names = json.loads((folder / PIPELINE_INDEX).read_bytes()) if (folder / PIPELINE_INDEX).is_file() else ()
+    return sorted(path for path in folder.iterdir() if path.name in names and path.is_dir())

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from relax_core.data.rows import Row
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from relax_core.job import Job
 
 # A number; a mapping with the number under "score" and others to log; None where the reward does not apply;
@@ -24,6 +26,7 @@ class Reply:
     truncated: bool
     max_tokens: int
     step: int
+    image: "Image | None" = None  # from a task that makes images, whose replies have no text
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Reward(ABC):
     default_timeout: ClassVar[float] = Limits.seconds
     # A penalty adjusts other parts. A reply that they do not score is left out, not given the penalty alone.
     is_penalty: ClassVar[bool] = False
+    # What it can score, among the values of `Task.makes`.
+    reads: ClassVar[tuple[str, ...]] = ("text",)
 
     limits = Limits()  # Set before `load`. It has no annotation, which would make it an option.
 

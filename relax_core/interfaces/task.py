@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from relax_core.interfaces.state import SavedState, State
@@ -21,6 +21,7 @@ class Report:
 
     metrics: dict[str, float] = field(default_factory=dict)
     records: list[dict[str, Any]] = field(default_factory=list)
+    picture: bytes = b""  # a PNG file, which is saved beside the records
 
 
 @dataclass
@@ -66,6 +67,9 @@ class Trainer(ABC):
 
 @dataclass
 class Task(ABC):
+    # What its model makes: "text" or "images".
+    makes: ClassVar[str] = "text"
+
     @abstractmethod
     def prepare(self, job: Job) -> Trainer:
         """Check all that can be checked in seconds, without loading weights."""

@@ -12,7 +12,7 @@ from relax_core.interfaces.engine import Engine, EngineFactory
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from relax_core.interfaces.backend import Backend
+    from relax_core.interfaces.backend import Learner
 
 
 @dataclass
@@ -20,7 +20,7 @@ class WeightSync(ABC):
     def check(self, engines: EngineFactory) -> None:  # noqa: B027
         """Before any weights load: raise UserError if it cannot reach these engines."""
 
-    def source(self, backend: Backend) -> Iterable[tuple[str, Tensor]]:
+    def source(self, backend: Learner) -> Iterable[tuple[str, Tensor]]:
         """What `push` gets."""
         return backend.weights()
 

@@ -8,7 +8,7 @@ import torch._dynamo
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.bridge import Model
 
 # Blocks of one class share their compiled variants: decode, prefill, training and reference, for each kind of layer.
 MAX_VARIANTS = 64
@@ -44,8 +44,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def compile_blocks(model: LanguageModel) -> None:
-    # A model that does not pack runs its own attention and cache, whose shapes change at every token.
-    if model.packs:
+def compile_blocks(model: Model) -> None:
+    if model.can_compile:
         for block in model.blocks():
             block.forward = compiled(block.forward)

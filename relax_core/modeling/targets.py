@@ -5,10 +5,10 @@ from transformers.pytorch_utils import Conv1D
 
 from relax_core import UserError
 from relax_core.errors import suggest
-from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.bridge import Model
 
 
-def target_layers(model: LanguageModel, wanted: list[str]) -> dict[str, nn.Module]:
+def target_layers(model: Model, wanted: list[str]) -> dict[str, nn.Module]:
     in_blocks = {module for block in model.blocks() for module in block.modules()}
     if not model.adapts_routers:
         in_blocks -= {module for router in model.routers() for module in router.modules()}

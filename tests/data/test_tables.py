@@ -194,7 +194,7 @@ def test_an_edited_file_is_indexed_again_and_an_open_table_notices(write):
         ("a.csv", 'a,b\n1,"2\n3,4\n', "row 2 is not valid CSV"),
         ("a.csv", "a,a\n1,2\n", "two columns are named 'a'"),
         ("a.parquet", "text", "Cannot read"),
-        ("a.txt", "text", "must end in"),
+        ("a.doc", "text", "must end in"),
     ],
     ids=lambda value: value[:30],
 )

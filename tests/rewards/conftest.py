@@ -4,14 +4,14 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from relax_core.builtin.rl.reward_parts import RewardParts
-from relax_core.builtin.rl.scoring import Scoring
 from relax_core.config import Config
 from relax_core.config_parser import parse_options
 from relax_core.data.rows import Row
 from relax_core.interfaces.reward import Reply
 from relax_core.job import Job
 from relax_core.registry import Registry
+from relax_core.rewards.parts import RewardParts
+from relax_core.rewards.scoring import Scoring
 
 
 @pytest.fixture(autouse=True)

@@ -128,7 +128,7 @@ def test_workers_do_not_outlive_a_killed_driver(actions, tmp_path):
     script = f"""if True:
         import pickle
         from relax_core.builtin.rewards.function import Function
-        from relax_core.builtin.rl.reward_pool import RewardPool
+        from relax_core.rewards.pool import RewardPool
         from relax_core.data.rows import Row
         from relax_core.interfaces.reward import Reply
 
@@ -153,7 +153,7 @@ def test_a_reward_that_does_not_load_in_a_worker_says_why(scoring, function, row
 
 
 def test_the_pool_grows_for_waiting_and_not_for_computing(scoring, actions, rewards, monkeypatch):
-    monkeypatch.setattr("relax_core.builtin.rl.reward_pool.MAX_COMPUTING_WORKERS", 1)
+    monkeypatch.setattr("relax_core.rewards.pool.MAX_COMPUTING_WORKERS", 1)
     pool = scoring({"name": actions, "workers": None})
     assert len(set(rewards(pool, *["compute"] * 6))) == 1
     assert len(set(rewards(pool, *["nap"] * 12))) > 2

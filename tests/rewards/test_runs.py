@@ -3,11 +3,11 @@ import json
 import pytest
 import yaml
 
-from relax_core.builtin.rl.advantages import assign_advantages
-from relax_core.builtin.rl.reward_parts import RewardParts
 from relax_core.cli import main
 from relax_core.config_parser import load_config
 from relax_core.job import Job
+from relax_core.rewards.advantages import assign_advantages
+from relax_core.rewards.parts import RewardParts
 
 IN_TURN = """
     import itertools

@@ -1,7 +1,8 @@
 """Micro-batches in, updated weights out."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -11,13 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from relax_core import UserError, option
 from relax_core.export.model import dtypes_of
-from relax_core.interfaces.backend import ADAPTER_FOLDER, Backend, BackendFactory, Objective, Observer
-from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.backend import (
+    ADAPTER_FOLDER,
+    Backend,
+    BackendFactory,
+    Learner,
+    SizedWork,
+    Workload,
+    WorkloadBackend,
+)
+from relax_core.interfaces.bridge import LanguageModel, Model
 from relax_core.job import Job
 from relax_core.modeling.compiling import compile_blocks
 from relax_core.modeling.cpu_linear import speed_up_linear_layers
@@ -28,14 +37,16 @@ from relax_core.modeling.placement import CPU_TOKENS, GPU_TOKENS, fitting_tokens
 from relax_core.modeling.routing import Routing
 from relax_core.modeling.scorer import Scorer
 from relax_core.modeling.targets import target_layers
-from relax_core.samples import Sample
+from relax_core.samples import Batch, Sample
 from relax_fsdp.export import Export
 from relax_fsdp.precision import Layout, Local, Sharded
 
 if TYPE_CHECKING:
     from relax_fsdp.lora import Adapters
 
-MOST_ACTIVATION_BYTES = 160  # for each token, block and hidden unit
+MOST_ACTIVATION_BYTES, USUAL_ACTIVATION_BYTES = 160, 64  # for each token, block and hidden unit
+
+Outputs = dict[str, Tensor]
 
 
 @dataclass
@@ -59,6 +70,12 @@ class Fsdp(BackendFactory):
         job.has_replicas = self.replicas > 1
         return FsdpBackend(self, job, head, reference)
 
+    def start_workload[Work: SizedWork](
+        self, job: Job, workload: Workload[Work], *, reference: bool = False
+    ) -> WorkloadBackend[Work]:
+        job.has_replicas = self.replicas > 1
+        return FsdpWorkload(self, job, workload, reference)
+
     def export_saved(
         self, job: Job, model: LanguageModel, read: Callable[[str], Tensor], folder: Path, *, adapter: bool
     ) -> None:
@@ -72,18 +89,17 @@ class Fsdp(BackendFactory):
         (export.write_adapter if adapter else export.write_model)(folder)
 
 
-class FsdpBackend(Backend):
-    def __init__(self, settings: Fsdp, job: Job, head: Head, reference: bool) -> None:
+class Training[Work: SizedWork, Targets](Learner[Work, Targets]):
+    """All that does not depend on the kind of model."""
+
+    def __init__(self, settings: Fsdp, job: Job, load: Callable[[Job], Model], reference: bool) -> None:
         self._job, self._settings = job, settings
-        self._model = head.load_model(job)
+        self._model = load(job)
         self._base_dtypes = dtypes_of(self._model)
         self._adapters = _add_adapters(self._model, job)
-        self._reference = self._load_reference(head) if reference else None
-        # Only the policy replays: a critic and a reference are other models.
-        experts = job.model.experts if job.replays_routing and isinstance(head, LogProbHead) else None
-        routing = Routing(self._model, experts) if experts else None
-        self._scorer = Scorer(self._model, head, compiles=job.compiles, routing=routing)
-        self._layout = _lay_out(self._scorer, job, settings.replicas)
+        self._reference = self._load_reference(load) if reference else None
+        self._scorer = self._runner(self._model)
+        self._layout = _lay_out(self._scorer, self._model, job, settings.replicas)
         trained = [name for name, weight in self._scorer.named_parameters() if weight.requires_grad]
         names = (name.removeprefix("model.network.") for name in trained)
         self._masters = dict(zip(names, self._layout.masters, strict=True))
@@ -101,23 +117,34 @@ class FsdpBackend(Backend):
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[master] = {"step": torch.zeros((), device=job.device), **moments}
         self._gradient_is_zero = self._gradient_is_finite = True
-        self.packing = Packing(settings.micro_batch_tokens or CPU_TOKENS, self._model.packs, job.device)
-        if job.on_gpu:
-            fitting = self._warm_up()
-            self.packing = replace(self.packing, budget=settings.micro_batch_tokens or fitting)
 
-    def accumulate(self, micro_batches: Iterable[MicroBatch], objective: Objective) -> None:
+    @property
+    @abstractmethod
+    def _budget(self) -> int: ...
+
+    @abstractmethod
+    def _runner(self, model: Any) -> nn.Module: ...
+
+    @abstractmethod
+    def _filler(self, tokens: int) -> Work: ...
+
+    @abstractmethod
+    def _targets(self, micro_batch: Work) -> Targets: ...
+
+    def accumulate(self, micro_batches: Iterable[Work], objective: Callable[[Outputs, Targets], Tensor]) -> None:
         self._gradient_is_zero = False
         for micro_batch in self._in_step(micro_batches):
             outputs = self._forward(micro_batch or self._filler(1))
-            self._backward(objective(outputs, micro_batch.staged().batch) if micro_batch else _nothing(outputs))
+            self._backward(objective(outputs, self._targets(micro_batch)) if micro_batch else _nothing(outputs))
 
     @torch.no_grad()
-    def observe(self, micro_batches: Iterable[MicroBatch], observer: Observer, *, reference: bool = True) -> None:
+    def observe(
+        self, micro_batches: Iterable[Work], observer: Callable[[Outputs, Targets], object], *, reference: bool = True
+    ) -> None:
         for micro_batch in self._in_step(micro_batches):
             outputs = (self._forward if reference else self._scorer)(micro_batch or self._filler(1))
             if micro_batch:
-                observer(outputs, micro_batch.staged().batch)
+                observer(outputs, self._targets(micro_batch))
 
     def finish_gradient(self, scale: float) -> float:
         gradients = self._gradients()
@@ -144,7 +171,7 @@ class FsdpBackend(Backend):
             return
         own = set(self._scorer.parameters())
         kept = [tensor for tensor in self.state().values() if tensor not in own]
-        kept += self._reference.parameters() if isinstance(self._reference, Scorer) else ()
+        kept += self._reference.parameters() if isinstance(self._reference, nn.Module) else ()
         kept += () if self._gradient_is_zero else self._gradients()
         with parked(map(_held_here, kept), zeros=map(_held_here, self._gradients())):
             yield
@@ -182,26 +209,25 @@ class FsdpBackend(Backend):
     def _gradients(self) -> list[Tensor]:
         return [master.grad for master in self._layout.masters if master.grad is not None]
 
-    def _load_reference(self, head: Head) -> Callable[[MicroBatch], dict[str, Tensor]]:
-        if adapters := self._adapters:
-            return adapters.off()(lambda micro_batch: self._scorer(micro_batch, replays=False))
-        job = self._job
-        model = head.load_model(job.for_reference()).requires_grad_(False)
-        frozen = Scorer(model, deepcopy(head), compiles=job.compiles)
-        _lay_out(frozen, job, self._settings.replicas)
+    def _load_reference(self, load: Callable[[Job], Model]) -> Callable[[Work], Outputs]:
+        if self._adapters:
+            return self._adapters.off()(self._run_as_reference)
+        model = load(self._job.for_reference()).requires_grad_(False)
+        frozen = self._runner(model)
+        _lay_out(frozen, model, self._job, self._settings.replicas)
         return frozen
 
-    def _in_step(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch | None]:
+    def _run_as_reference(self, micro_batch: Work) -> Outputs:
+        return self._scorer(micro_batch)
+
+    def _in_step(self, micro_batches: Iterable[Work]) -> Iterator[Work | None]:
         """This rank's micro-batches, then None while another rank has more: all gather each block together."""
         remaining = iter(micro_batches)
         while self._job.ranks.any(bool(micro_batch := next(remaining, None))):
-            self._recomputes = bool(micro_batch and micro_batch.tokens > self.packing.budget + ROW_BLOCK)
+            self._recomputes = bool(micro_batch and micro_batch.tokens > self._budget + ROW_BLOCK)
             yield micro_batch
 
-    def _filler(self, tokens: int) -> MicroBatch:
-        return self.packing.of([Sample(ids, np.arange(len(ids)) >= len(ids) // 2) for ids in filler(tokens)])
-
-    def _forward(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
+    def _forward(self, micro_batch: Work) -> dict[str, Tensor]:
         with torch.no_grad():
             reference = self._reference(micro_batch) if self._reference else {}
         return self._scorer(micro_batch) | {f"reference/{name}": values for name, values in reference.items()}
@@ -214,6 +240,39 @@ class FsdpBackend(Backend):
         if torch.is_grad_enabled() and (self._recomputes or self._settings.activation_checkpointing):
             return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
         return forward(*args, **kwargs)
+
+
+class FsdpBackend(Training[MicroBatch, Batch], Backend):
+    _model: LanguageModel
+
+    def __init__(self, settings: Fsdp, job: Job, head: Head, reference: bool) -> None:
+        self._head = head
+        super().__init__(settings, job, head.load_model, reference)
+        self.packing = Packing(settings.micro_batch_tokens or CPU_TOKENS, self._model.packs, job.device)
+        if job.on_gpu:
+            fitting = self._warm_up()
+            self.packing = replace(self.packing, budget=settings.micro_batch_tokens or fitting)
+
+    @property
+    def _budget(self) -> int:
+        return self.packing.budget
+
+    def _runner(self, model: LanguageModel) -> Scorer:
+        job, head = self._job, self._head
+        # Only the policy replays: a critic and a reference are other models.
+        if model is not self._model:
+            return Scorer(model, deepcopy(head), compiles=job.compiles)
+        experts = job.model.experts if job.replays_routing and isinstance(head, LogProbHead) else None
+        return Scorer(model, head, compiles=job.compiles, routing=Routing(model, experts) if experts else None)
+
+    def _run_as_reference(self, micro_batch: MicroBatch) -> Outputs:
+        return self._scorer(micro_batch, replays=False)
+
+    def _targets(self, micro_batch: MicroBatch) -> Batch:
+        return micro_batch.staged().batch
+
+    def _filler(self, tokens: int) -> MicroBatch:
+        return self.packing.of([Sample(ids, np.arange(len(ids)) >= len(ids) // 2) for ids in filler(tokens)])
 
     def _warm_up(self) -> int:
         """Compile, and return how many tokens' activations fit, from the memory that two sizes take."""
@@ -230,7 +289,43 @@ class FsdpBackend(Backend):
         return fitting_tokens(bytes_per_token)
 
 
-def _add_adapters(model: LanguageModel, job: Job) -> "Adapters | None":
+class FsdpWorkload[Work: SizedWork](Training[Work, Work], WorkloadBackend[Work]):
+    def __init__(self, settings: Fsdp, job: Job, workload: Workload[Work], reference: bool) -> None:
+        self._workload = workload
+        self._given: dict[Tensor, Tensor] = {}
+        super().__init__(settings, job, Job.load_model, reference)
+        usual_bytes = USUAL_ACTIVATION_BYTES * self._model.hidden_size * len(self._model.blocks())
+        self.budget = settings.micro_batch_tokens or (fitting_tokens(usual_bytes) if job.on_gpu else CPU_TOKENS)
+
+    def masters(self) -> dict[str, Tensor]:
+        return self._masters
+
+    @contextmanager
+    def giving(self, masters: Mapping[str, Tensor]) -> Iterator[None]:
+        self._given = {master: masters[name] for name, master in self._masters.items()}
+        try:
+            yield
+        finally:
+            self._given = {}
+
+    @property
+    def _budget(self) -> int:
+        return self.budget
+
+    def _whole(self, parameter: Tensor) -> Tensor:
+        return super()._whole(self._given.get(self._layout.master_of(parameter), parameter))
+
+    def _runner(self, model: Model) -> nn.Module:
+        return self._workload.runner(model)
+
+    def _filler(self, tokens: int) -> Work:
+        return self._workload.filler(self._model)
+
+    def _targets(self, micro_batch: Work) -> Work:
+        return micro_batch
+
+
+def _add_adapters(model: Model, job: Job) -> "Adapters | None":
     if not job.config.model.lora.rank:
         return None
     from relax_fsdp.lora import Adapters
@@ -238,12 +333,12 @@ def _add_adapters(model: LanguageModel, job: Job) -> "Adapters | None":
     return Adapters(model, job)
 
 
-def _lay_out(scorer: Scorer, job: Job, replicas: int) -> Layout:
+def _lay_out(scorer: nn.Module, model: Model, job: Job, replicas: int) -> Layout:
     if job.compiles:
-        compile_blocks(scorer.model)
+        compile_blocks(model)
     if not job.on_gpu:
         speed_up_linear_layers(scorer)
-    return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, job, replicas)
+    return Local(scorer, job) if job.ranks.size == 1 else Sharded(scorer, model.blocks(), job, replicas)
 
 
 def _held_here(tensor: Any) -> Tensor:

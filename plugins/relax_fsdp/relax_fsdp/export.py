@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from relax_core.export.model import dtypes_of, write_model
-from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.bridge import Model
 from relax_core.job import Job
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Export:
     def __init__(
         self,
         job: Job,
-        model: LanguageModel,
+        model: Model,
         adapters: Adapters | None,
         base_dtypes: Mapping[str, torch.dtype],
         exact: Callable[[Tensor], Tensor],

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from relax_core import UserError
 from relax_core.export.shards import save_tensors
-from relax_core.interfaces.bridge import LanguageModel
+from relax_core.interfaces.bridge import Model
 from relax_core.job import Job
 from relax_core.modeling.targets import target_layers
 
@@ -20,7 +20,7 @@ ADAPTER = "default"
 
 
 class Adapters:
-    def __init__(self, model: LanguageModel, job: Job) -> None:
+    def __init__(self, model: Model, job: Job) -> None:
         if model.trains_towers:
             raise UserError("With model.lora.rank only adapters are trained, so bridge.train_towers cannot be set.")
         settings = job.config.model.lora
@@ -31,7 +31,7 @@ class Adapters:
             target_modules=list(targets),
             fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in targets.values()),
             base_model_name_or_path=job.config.model.path,
-            task_type="SEQ_CLS" if model.class_head else "CAUSAL_LM",
+            task_type="SEQ_CLS" if model.class_head else model.peft_task,
         )
         # Every rank must start from the same adapters.
         with torch.random.fork_rng(devices=[]):

@@ -1,5 +1,6 @@
 """Float32 master weights behind a model that computes in the job's precision, on one rank or sharded over many."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -7,7 +8,6 @@ from torch import Tensor, nn
 
 from relax_core.job import Job
 from relax_core.modeling.placement import place
-from relax_core.modeling.scorer import Scorer
 
 
 class Layout(Protocol):
@@ -30,7 +30,7 @@ class Local:
 
     gradient_divisor = 1
 
-    def __init__(self, scorer: Scorer, job: Job) -> None:
+    def __init__(self, scorer: nn.Module, job: Job) -> None:
         trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
         self._copies = [] if job.dtype == torch.float32 else trained
         self.masters: list[Tensor] = [p.detach().to(job.device, torch.float32, copy=True) for p in self._copies]
@@ -59,7 +59,7 @@ class Local:
 class Sharded:
     """Several ranks. FSDP2 keeps the float32 shards, and gathers a block in compute precision when it runs."""
 
-    def __init__(self, scorer: Scorer, job: Job, replicas: int = 1) -> None:
+    def __init__(self, scorer: nn.Module, blocks: Sequence[nn.Module], job: Job, replicas: int = 1) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         from relax_fsdp.mesh import mesh_of
@@ -68,7 +68,7 @@ class Sharded:
         policy = MixedPrecisionPolicy(job.dtype, torch.float32, cast_forward_inputs=False)
         sharded: set[nn.Parameter] = set()
         # A block at a time, so that no rank ever holds the whole model in float32.
-        for module in (*scorer.model.blocks(), scorer):
+        for module in (*blocks, scorer):
             for parameter in set(module.parameters()) - sharded:
                 dtype = torch.float32 if parameter.requires_grad else job.dtype
                 parameter.data = parameter.data.to(job.device, dtype, copy=True)

@@ -68,6 +68,8 @@ RELAX = Convention(
     label="label",
 )
 
+IMAGES = Convention({**RELAX.arguments, "image": lambda call: call.reply.image}, marks=("image",), label="label")
+
 VERL = Convention(
     {
         "data_source": lambda call: call.row.source,
@@ -97,4 +99,4 @@ TRL = Convention(
 
 
 def recognise(parameters: Collection[str]) -> Convention:
-    return next((convention for convention in (TRL, VERL) if set(convention.marks) & set(parameters)), RELAX)
+    return next((convention for convention in (TRL, VERL, IMAGES) if set(convention.marks) & set(parameters)), RELAX)

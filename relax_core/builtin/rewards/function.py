@@ -18,6 +18,8 @@ BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 @dataclass
 class Function(Reward):
+    reads = ("text", "images")
+
     path: str = option("???", "file.py:function or package.module:function")
     kwargs: dict[str, Any] = option({}, "Constant arguments for every call.")
 

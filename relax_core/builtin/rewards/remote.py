@@ -1,6 +1,8 @@
 """Asks a server for the reward."""
 
+import io
 import json
+from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +30,8 @@ class BadResponse(Exception):
 
 @dataclass
 class Http(Reward):
+    reads = ("text", "images")
+
     url: str = option("???", "Gets a POST of {prompt, response, label}, and answers with a JSON number or object.")
     token_env: str | None = option(None, "The name of an environment variable that holds a bearer token.")
     score_key: str = option("score", "Where the reward is, if the answer is an object.")
@@ -63,6 +67,9 @@ class Http(Reward):
             reraise=True,
         )
         request = {"prompt": reply.row.prompt, "response": reply.text, "label": reply.row.label}
+        if reply.image:
+            reply.image.save(png := io.BytesIO(), "PNG", compress_level=1)
+            request["image"] = b64encode(png.getvalue()).decode()
         body: bytes = await retrying(self._post, json.dumps(request, default=str))
         try:
             answer = json.loads(body)

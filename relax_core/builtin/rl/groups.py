@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from relax_core.builtin.rl.scoring import Scoring
 from relax_core.data.prompts import Prompt
 from relax_core.interfaces.engine import Completion, Engine, Request
 from relax_core.interfaces.reward import Reply
 from relax_core.job import Job
+from relax_core.rewards.scoring import Scoring
 from relax_core.samples import Sample
 from relax_core.trajectory import Trajectory, share_history
 

@@ -2,40 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from relax_core import RunError
 from relax_core.builtin.rl.groups import Group
 from relax_core.interfaces.task import Report
 from relax_core.ranks import Ranks
+from relax_core.rewards.metrics import reward_metrics
 
 
 def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
-    """`version` is that of the weights now. Raises if most rewards failed, since the rest would mislead.
+    """`version` is that of the weights now.
 
     Only the first rank's records have the texts and ids, which all ranks of a large run would have no room for.
     """
     own = [group.record() for group in groups]
     records = sorted(ranks.gather(list(map(_brief, own))), key=_visit)
     replies = [reply for record in records for reply in record["replies"]]
-    errors = Counter(reply["error"] for reply in replies if reply["reward"] is None)
-    if errors.total() * 2 > len(replies):
-        raise RunError(
-            f"The reward failed on {errors.total()} of {len(replies)} replies. {errors.most_common(1)[0][0]}"
-        )
-
-    series: defaultdict[str, list[float]] = defaultdict(list)
-    for record in records:
-        for reply in record["replies"]:
-            if "parts" in reply:
-                by_source = {f"source/{record['source']}": reply["reward"]} if record["source"] else {}
-                named = {"mean": reply["reward"], **reply["parts"], **reply.get("details", {}), **by_source}
-                for name, value in named.items():
-                    series[f"reward/{name}"].append(value)
-
+    metrics = reward_metrics(records)
     completions = [trajectory.completion for group in groups for trajectory in group.trajectories]
     sums = ranks.sum(
         {
@@ -44,9 +30,6 @@ def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
         }
     )
     tokens = sum(reply["length"] for reply in replies)
-    metrics = {name: fmean(values) for name, values in series.items()}
-    if series:
-        metrics |= {"reward/std": pstdev(series["reward/mean"]), "reward/failed": errors.total()}
     metrics |= _divergences(replies) | {
         "tokens/reply": tokens,
         "reply/length": tokens / len(replies),

@@ -13,13 +13,10 @@ import numpy as np
 
 from relax_core import UserError
 from relax_core.builtin.handover import Handover
-from relax_core.builtin.rl.advantages import assign_advantages
 from relax_core.builtin.rl.evaluation import evaluate
 from relax_core.builtin.rl.groups import Group, GroupSampler
 from relax_core.builtin.rl.objectives import CriticUpdate, PolicyUpdate
-from relax_core.builtin.rl.reward_parts import RewardParts
 from relax_core.builtin.rl.rollouts import Rollouts
-from relax_core.builtin.rl.scoring import Scoring
 from relax_core.builtin.rl.statistics import summarise
 from relax_core.builtin.rl.teachers import Teachers
 from relax_core.data.order import RowOrder
@@ -33,6 +30,9 @@ from relax_core.interfaces.state import MODEL_PART, SavedState, State
 from relax_core.interfaces.task import Preview, Report, Task, Trainer
 from relax_core.job import Job
 from relax_core.modeling.heads import LogProbHead, ValueHead
+from relax_core.rewards.advantages import assign_advantages
+from relax_core.rewards.parts import RewardParts
+from relax_core.rewards.scoring import Scoring
 from relax_core.samples import Sample
 from relax_core.trajectory import Trajectory
 

@@ -10,7 +10,7 @@ from relax_core.builtin.sglang.delivery import Delivery, Parcel, Weights, pickle
 from relax_core.builtin.sglang.engine import SglangEngine
 from relax_core.builtin.sglang.factory import Sglang
 from relax_core.builtin.sglang.sync import ServerSync
-from relax_core.interfaces.backend import Backend
+from relax_core.interfaces.backend import Learner
 from relax_core.modeling.targets import target_layers
 from relax_core.serving.pool import Crew
 from relax_core.serving.server import Refusal, Server
@@ -37,7 +37,7 @@ class Adapter(ServerSync):
         engines.flags += ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras-per-batch", "2"]
         engines.flags += ["--lora-target-modules", *LAYERS]
 
-    def source(self, backend: Backend) -> Weights:
+    def source(self, backend: Learner) -> Weights:
         return backend.adapter()
 
     def delivery(self, engine: SglangEngine) -> Delivery:

@@ -18,27 +18,19 @@ NEXT_VALUE = re.compile(r"[^ \t\r\n,]")
 class JsonReader(TextReader):
     def spans(self, stream: BinaryIO) -> Iterator[Span]:
         start = stream.tell()
-        split = self._values if SPREAD_OVER_LINES.match(stream.read(CHUNK)) else self._lines
+        split = self._values if SPREAD_OVER_LINES.match(stream.read(CHUNK)) else self.line_spans
         stream.seek(start)
         # In Latin-1 a character is a byte, so lengths add up to offsets.
         return split(io.TextIOWrapper(stream, "latin-1", newline=""), start)
 
     def parse(self, row: bytes, number: int) -> dict[str, Any]:
         try:
-            columns = from_json(row.decode("utf-8-sig"))
-        except UnicodeError as error:
-            raise self.error(number, f"is not UTF-8 text ({error}). Save it as UTF-8.") from error
+            columns = from_json(self.decoded(row, number))
         except (ValueError, RecursionError) as error:
             raise self._invalid(number, error) from error
         if not isinstance(columns, dict):
             raise self.error(number, f"must be a JSON object, not a {type(columns).__name__}.")
         return columns
-
-    def _lines(self, text: TextIO, start: int) -> Iterator[Span]:
-        for number, line in enumerate(self.lines(text), 1):
-            if not line.isspace():
-                yield number, start, len(line)
-            start += len(line)
 
     def _values(self, text: TextIO, buffer_start: int) -> Iterator[Span]:
         """Each item of an array, or each value in a run of them."""

@@ -45,6 +45,18 @@ class TextReader(ABC):
             self.check_length(len(line), number)
             yield line
 
+    def line_spans(self, text: TextIO, start: int) -> Iterator[Span]:
+        for number, line in enumerate(self.lines(text), 1):
+            if not line.isspace():
+                yield number, start, len(line)
+            start += len(line)
+
+    def decoded(self, row: bytes, number: int) -> str:
+        try:
+            return row.decode("utf-8-sig")
+        except UnicodeError as error:
+            raise self.error(number, f"is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
     def check_length(self, length: int, number: int) -> None:
         if length >= MAX_ROW_CHARACTERS:
             raise self.error(number, f"is over the limit of {MAX_ROW_CHARACTERS // 2**20} MiB, or is never closed.")

@@ -6,18 +6,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 from relax_core import RunError
-from relax_core.builtin.rl.reward_parts import RewardParts
-from relax_core.builtin.rl.reward_pool import RewardPool
-from relax_core.builtin.rl.reward_worker import PartScore, score_with
-from relax_core.builtin.rl.teachers import Teachers
-from relax_core.interfaces.reward import ModelReward, Reply
+from relax_core.interfaces.reward import ModelReward, Reply, Resource
+from relax_core.rewards.parts import RewardParts
+from relax_core.rewards.pool import RewardPool
+from relax_core.rewards.worker import PartScore, score_with
 from relax_core.trajectory import Verdict
 
 # For each part that asks a model: the groups that may wait for it at once.
 OPEN_GROUPS = 256
 
 
-class Scoring:
+class Scoring[Teachers: Resource]:
     def __init__(self, parts: RewardParts, teachers: Teachers | None = None) -> None:
         self._parts, self._teachers = parts, teachers
         asking = [key for key, reward in parts.rewards.items() if isinstance(reward, ModelReward)]

@@ -1,7 +1,7 @@
 """Hands scored trajectories to the estimator, and writes its answer into their samples."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,25 @@ from relax_core import RunError
 from relax_core.interfaces.estimator import AdvantageEstimator, Outcomes
 from relax_core.ranks import Ranks
 from relax_core.samples import pad, step_mask
-from relax_core.trajectory import Trajectory, Verdict
+from relax_core.trajectory import Verdict
+
+
+class Steps(Protocol):
+    """The tokens of a reply, or the denoising steps of an image."""
+
+    signals: dict[str, NDArray[np.float32]]
+
+    @property
+    def steps(self) -> int: ...
+
+
+class Scored(Protocol):
+    group: int
+    member: int
+    verdict: Verdict
+
+    @property
+    def sample(self) -> Steps: ...
 
 
 class _Summary(NamedTuple):
@@ -25,7 +43,7 @@ class _Summary(NamedTuple):
 
 
 def assign_advantages(
-    trajectories: Sequence[Trajectory], estimator: AdvantageEstimator, weights: Mapping[str, float], ranks: Ranks
+    trajectories: Sequence[Scored], estimator: AdvantageEstimator, weights: Mapping[str, float], ranks: Ranks
 ) -> None:
     """Set the signals "advantage" and, for a critic, "return". Unless the estimator is per group, all ranks call."""
     summaries = [

@@ -90,6 +90,10 @@ class RewardParts:
         self._load(name, reward, 1.0, f"{place}: rm_type {name!r}")
 
     def _load(self, key: str, reward: Reward, weight: float, setting: str) -> None:
+        if (made := self._job.task.makes) not in reward.reads:
+            raise UserError(
+                f"{setting}: the reward {key} scores {' or '.join(reward.reads)}, but this task makes {made}."
+            )
         try:
             reward.limits = Limits(self.settings.timeout or reward.default_timeout, self._job.config.run.steps or 1)
             if isinstance(reward, ModelReward):

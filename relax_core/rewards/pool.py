@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from relax_core.builtin.rl import reward_worker
-from relax_core.builtin.rl.reward_worker import PartScore
 from relax_core.errors import describe
 from relax_core.interfaces.reward import Reply
+from relax_core.rewards import worker as reward_worker
+from relax_core.rewards.worker import PartScore
 
 # By default a pool starts with a worker a core. A reward that waits leaves its core idle, so then the pool grows.
 MAX_COMPUTING_WORKERS = 8

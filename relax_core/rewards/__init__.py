@@ -1,0 +1,1 @@
+"""From scored outputs to advantages, for any task that learns from rewards."""
