@@ -84,6 +84,7 @@ def test_a_gated_model_says_how_to_get_access(check, monkeypatch, tmp_path):
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         address = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10)
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         try:
