@@ -3,7 +3,7 @@
 python time_diffusion.py DIR relax|plain [--blocks 4] [--heads 24] [--pixels 512] [--steps 2] [key=value ...]
 
 The first call writes random weights to DIR. Both trainers follow the plugin's recipe, with the same prompts, windows
-and reward, and print a line of JSON. The text encoder is tiny. At 24 heads the blocks and the VAE have their real width.
+and reward, and print a line of JSON. The text encoder is tiny. At 24 heads the rest has its real width.
 """
 
 import argparse

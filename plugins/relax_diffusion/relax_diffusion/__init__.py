@@ -16,13 +16,14 @@ def relax_rollout_engines() -> list[Component]:
     return [
         Component("image_embedded", f"{__name__}.embedded:Embedded", "Samples images in the trainer's process"),
         Component("image_workers", f"{__name__}.workers:Workers", "Samples images in processes with GPUs of their own"),
+        Component("image_sglang", f"{__name__}.sglang:Sglang", "Samples images on SGLang's diffusion servers"),
     ]
 
 
 @hookimpl
 def relax_weight_sync_strategies() -> list[Component]:
     return [
-        Component("image_weights", f"{__name__}.workers:AllWeights", "Sends image workers every weight"),
+        Component("image_weights", f"{__name__}.workers:AllWeights", "Sends image servers every weight"),
         Component("image_adapter", f"{__name__}.workers:AdapterAlone", "Sends image workers only the LoRA adapter"),
     ]
 

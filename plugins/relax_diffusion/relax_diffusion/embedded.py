@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from relax_core.job import Job
-from relax_diffusion.engine import ImageEngine, ImageEngines
+from relax_diffusion.engine import ImageEngine, SamplerEngines
 from relax_diffusion.rollout import ImageRequest, Rollout
 from relax_diffusion.sampler import Sampler
 
 
-class Embedded(ImageEngines):
+class Embedded(SamplerEngines):
     def start(self, job: Job, max_length: int = 0) -> ImageEngine:
         return EmbeddedEngine(job, Sampler(job, offload=self.offload))
 

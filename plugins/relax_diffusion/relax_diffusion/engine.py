@@ -35,11 +35,16 @@ class ImageEngine(Engine):
 
 @dataclass
 class ImageEngines(EngineFactory):
-    offload: bool = option(False, "Keep the text encoder and the VAE on the host, except while they run.")
-
     def prepare(self, job: Job) -> None:
         if job.task.makes != "images":
             raise UserError(f"{job.engine_key}.name: this engine samples images, but the task needs text.")
 
     @abstractmethod
     def start(self, job: Job, max_length: int = 0) -> ImageEngine: ...
+
+
+@dataclass
+class SamplerEngines(ImageEngines):
+    """Those that run the `Sampler`."""
+
+    offload: bool = option(False, "Keep the text encoder and the VAE on the host, except while they run.")

@@ -97,6 +97,9 @@ class ImageBridge(ModelBridge):
     model_class: ClassVar[type[ImageModel]]
     negative_prompt: ClassVar[str]
 
+    # What SGLang's diffusion server calls the model, if it gives its trajectories.
+    sglang_id: ClassVar[str | None] = None
+
     @abstractmethod
     def encode(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor:
         """As [tokens, ...], with no padding."""

@@ -31,7 +31,7 @@ class Worker:
 
     def application(self) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY_BYTES)
-        application.router.add_get("/ready", self._handler(lambda body, query: None))
+        application.router.add_get("/health", self._handler(lambda body, query: None))
         for route, call in {"/sample": self._sample, "/weights": self._weights, "/adapter": self._adapter}.items():
             application.router.add_post(route, self._handler(call))
         return application
@@ -56,7 +56,7 @@ class Worker:
         return save(vars(self._sampler.sample(ImageRequest(**fields | {"grid": tuple(fields["grid"])}))))
 
     def _weights(self, body: bytes, query: Query) -> None:
-        """The last bucket names the version."""
+        """The last call names the version."""
         self._received |= self._sampler.load_weights(load(body).items())
         if "version" in query:
             received, self._received = self._received, set()

@@ -56,7 +56,7 @@ def test_a_worker_takes_all_weights_answers_only_its_run_and_is_missed_when_it_d
         assert httpx2.post(f"{url}/weights", trust_env=False).status_code == 401
         children = psutil.Process().children(recursive=True)
         [child for child in children if "relax_diffusion.worker" in child.cmdline()][-1].kill()
-        with pytest.raises(RunError, match="An image worker failed"):
+        with pytest.raises(RunError, match="An image server failed"):
             trainer.step(3)
 
 

@@ -71,6 +71,7 @@ class QwenImageBridge(ImageBridge):
     pipeline_class, transformer_class = "QwenImagePipeline", "QwenImageTransformer2DModel"
     model_class = QwenImage
     negative_prompt = " "
+    sglang_id = "Qwen-Image"
 
     def inspect(self, path: str) -> ModelInfo:
         if found := list(filter(part_config(path, TRANSFORMER).get, OTHER_VARIANTS)):
