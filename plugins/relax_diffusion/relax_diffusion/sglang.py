@@ -35,9 +35,7 @@ class Sglang(ImageEngines):
     default_sync = "image_weights"
 
     servers: int = option(1, "Servers to start, each with a GPU that no rank uses.", at_least=1)
-    command: str = option(
-        "python -m sglang.multimodal_gen.runtime.launch_server", "Starts a server. Add any arguments of your own."
-    )
+    command: str = option("sglang serve", "Starts a server. Add any arguments of your own.")
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
