@@ -1,6 +1,6 @@
 """Time a whole FlowGRPO step of Qwen-Image, with fewer blocks, in Relax and in a plain diffusers and peft loop.
 
-python time_diffusion.py DIR relax|plain [--blocks 4] [--heads 24] [--pixels 512] [--steps 2] [key=value ...]
+python time_diffusion.py DIR relax|plain [--blocks 8] [--heads 24] [--pixels 512] [--steps 2] [key=value ...]
 
 The first call writes random weights to DIR. Both trainers follow the plugin's recipe, with the same prompts, windows
 and reward, and print a line of JSON. The text encoder is tiny. At 24 heads the rest has its real width.
@@ -122,7 +122,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("trainer", choices=("relax", "plain"))
-    for name, default in {"blocks": 4, "heads": 24, "pixels": 512, "steps": 2}.items():
+    for name, default in {"blocks": 8, "heads": 24, "pixels": 512, "steps": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments, overrides = parser.parse_known_args()
     folder = arguments.folder / f"{arguments.blocks}x{arguments.heads}"

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from relax_core.interfaces.bridge import LanguageModel, Model
     from relax_core.job import Job
     from relax_core.modeling.heads import Head
-    from relax_core.modeling.packing import Packing
+    from relax_core.modeling.packing import MicroBatch, Packing  # noqa: F401
     from relax_core.samples import Batch, Sample
 
 ADAPTER_FOLDER = "adapter"

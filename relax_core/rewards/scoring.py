@@ -1,7 +1,7 @@
 """Scores replies beside sampling, in worker processes or with served models, and adds up the parts of their rewards."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -16,9 +16,10 @@ from relax_core.trajectory import Verdict
 OPEN_GROUPS = 256
 
 
-class Scoring[Teachers: Resource]:
-    def __init__(self, parts: RewardParts, teachers: Teachers | None = None) -> None:
-        self._parts, self._teachers = parts, teachers
+class Scoring:
+    def __init__(self, parts: RewardParts, others: Iterable[Resource] = ()) -> None:
+        """`others` run for as long as the rewards do."""
+        self._parts = parts
         asking = [key for key, reward in parts.rewards.items() if isinstance(reward, ModelReward)]
         # Each has its own, so that a model that is down holds no other up.
         self._threads = {key: ThreadPoolExecutor(OPEN_GROUPS, "reward") for key in asking}
@@ -27,14 +28,9 @@ class Scoring[Teachers: Resource]:
                 stack.callback(threads.shutdown, cancel_futures=True)
             if parts.recipes:  # The workers start while the models load.
                 self._pool = stack.enter_context(closing(RewardPool(parts.recipes, parts.settings.workers)))
-            for resource in [*parts.resources.values(), *([teachers] if teachers else [])]:
+            for resource in [*parts.resources.values(), *others]:
                 stack.enter_context(resource.started())
             self._running = stack.pop_all()
-
-    @property
-    def teachers(self) -> Teachers:
-        assert self._teachers
-        return self._teachers
 
     def submit(self, replies: Sequence[Reply]) -> Callable[[], list[Verdict]]:
         """Start on the replies to one row. The function returned waits for their verdicts."""

@@ -61,7 +61,7 @@ class Group:
 
 
 class GroupSampler:
-    def __init__(self, engine: ImageEngine, scoring: Scoring[Any]) -> None:
+    def __init__(self, engine: ImageEngine, scoring: Scoring) -> None:
         self.engine, self._scoring = engine, scoring
         self._dispatcher = ThreadPoolExecutor(1, "scoring")
 

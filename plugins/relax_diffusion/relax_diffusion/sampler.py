@@ -30,12 +30,13 @@ class Sampler:
         self._base = {name: weight.data for name, weight in self._weights.items()}  # mapped from the files
         # The transformer goes to the device at its first use, by when it may share the trainer's tensors.
         self._unplaced = set(self._weights)
-        if job.compiles:
-            compile_blocks(self._model)
-        if not job.on_gpu:
-            speed_up_linear_layers(self._model)
         self._pipeline = self._bridge.load_pipeline(job.model_path, job.dtype)
         vae.for_still_images(self._pipeline.vae)
+        if job.compiles:
+            compile_blocks(self._model)
+            self._pipeline.vae.decoder.compile(dynamic=False, options={"deterministic": job.deterministic})
+        if not job.on_gpu:
+            speed_up_linear_layers(self._model)
         if not offload:
             self._pipeline.to(job.device)
         self._encoded = lru_cache(CACHED_PROMPTS)(self._encode)
@@ -79,7 +80,8 @@ class Sampler:
 
         # A group that starts from one latent is a single row, until its first noisy step broadcasts it.
         x = self._noise(request, [(START, member) for member in members[: 1 if request.same_latent else None]])
-        latents, logp = [], [x.new_zeros(request.images, 0)]
+        latents: list[Tensor] = []
+        logp = [x.new_zeros(request.images, 0)]
         for step in range(request.steps):
             velocity = self._velocity(request, x, sigmas[step], texts)
             if step in window:

@@ -26,5 +26,6 @@ def decode(vae: Any, latents: Tensor, grid: Grid) -> Tensor:
     """From [images, tokens, channels] to bytes, as [images, height, width, 3]."""
     planes = F.pixel_shuffle(latents.mT.unflatten(2, grid), PATCH).to(vae.dtype).contiguous()
     mean, std = (planes.new_tensor(vae.config[name])[:, None, None] for name in ("latents_mean", "latents_std"))
-    pixels = vae.decode((planes * std + mean).unsqueeze(2)).sample.squeeze(2)
+    # Its own `decode` would also copy each layer's input, for the frames to come.
+    pixels = vae.decoder(vae.post_quant_conv((planes * std + mean).unsqueeze(2))).squeeze(2).clamp(-1, 1)
     return ((pixels.float() / 2 + 0.5) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous()

@@ -74,3 +74,21 @@ def test_a_step_has_the_plain_gradient(checkpoint, job_of, family, overrides, pl
     found = torch.cat([state[f"exp_avg/{name}"].flatten() for name in used])
     assert (found - expected).norm() < 1e-3 * expected.norm()
     assert report.metrics["grad_norm"] == pytest.approx(expected.norm().item(), rel=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.gpu
+def test_a_compiled_step_is_the_plain_one(job_of):
+    def step(compiles):
+        job = job_of(
+            "task.guidance=2", "model.lora.rank=4", "engine.offload=true", "backend.activation_checkpointing=true"
+        )
+        job.compiles = compiles
+        trainer = job.task.prepare(job)
+        with trainer.started():
+            return trainer.step(1).metrics
+
+    plain, fast = step(False), step(True)
+    assert fast["logprob_gap"] < 1e-5
+    for name in ("reward/mean", "reward/std", "grad_norm"):
+        assert fast[name] == pytest.approx(plain[name], rel=0.02)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from relax_core.builtin.rl.teachers import Teachers
 from relax_core.data.prompts import Prompt
 from relax_core.interfaces.engine import Completion, Engine, Request
 from relax_core.interfaces.reward import Reply
@@ -95,8 +96,8 @@ class Arrivals(Iterator[Group]):
 
 
 class GroupSampler:
-    def __init__(self, job: Job, engine: Engine, scoring: Scoring) -> None:
-        self._job, self._engine, self._scoring = job, engine, scoring
+    def __init__(self, job: Job, engine: Engine, scoring: Scoring, teachers: Teachers) -> None:
+        self._job, self._engine, self._scoring, self._teachers = job, engine, scoring, teachers
         self._in_flight: list[Future[Completion]] = []
         # Keeps decoding to text off the engine's thread.
         self._dispatcher = ThreadPoolExecutor(1, "scoring")
@@ -155,7 +156,7 @@ class GroupSampler:
         completions = [future.result() for future in members]
         replies = [self._reply(prompt, completion, step) for completion in completions]
         verdicts = self._scoring.submit(replies)
-        teach = self._scoring.teachers.submit(prompt.row, start.ids, completions)
+        teach = self._teachers.submit(prompt.row, start.ids, completions)
 
         def group() -> Group:
             pairs = enumerate(zip(completions, verdicts(), strict=True))

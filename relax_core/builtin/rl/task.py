@@ -64,9 +64,9 @@ class RlTask(Task):
         # This process keeps one GPU for its embedded models. Colocated servers need all that the ranks had.
         job.config.run.ranks = 0 if any(demand.colocated for demand in job.demands.values()) else 1
         job.launcher.plan(job)
-        with closing(Scoring(rewards, teachers)) as scoring:
+        with closing(Scoring(rewards, [teachers])) as scoring:
             engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
-            with closing(GroupSampler(job, engine, scoring)) as sampler:
+            with closing(GroupSampler(job, engine, scoring, teachers)) as sampler:
                 report = evaluate(job, sampler, prompts, version=0)
         return Report(report.metrics | {"rows/overlong": len(encoder.overlong)}, report.records)
 
@@ -125,7 +125,7 @@ class RlTrainer(Trainer):
     @contextmanager
     def started(self) -> Iterator[None]:
         job, rollout, loss = self._job, self._config.rollout, self._loss
-        with closing(Scoring(self._rewards, self._teachers)) as scoring, ExitStack() as stack:
+        with closing(Scoring(self._rewards, [self._teachers])) as scoring, ExitStack() as stack:
             self._handover.offload()
             head = LogProbHead(
                 job.model.vocab_size, rollout.temperature, rollout.top_p, entropy=bool(loss.entropy_coef)
@@ -134,7 +134,7 @@ class RlTrainer(Trainer):
             self._critic = self._backends.start(job, ValueHead()) if self._estimator.needs_critic else None
             with self._handover.sampling(self._parts().values()):
                 self._engine = self._engines.start(job, self._encoder.longest + rollout.max_tokens)
-                self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring)))
+                self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring, self._teachers)))
                 with self._engine.paused():
                     self._handover.push(self._policy, self._engine, self._version)
             self._rollouts = Rollouts(job, self._sampler, self._order)
