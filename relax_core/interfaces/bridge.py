@@ -263,9 +263,10 @@ def read_model_config(path: str) -> dict[str, Any]:
         raise UserError(f"model.path: {path} {cause}.") from error
 
 
-def pipeline_folder(path: str) -> Path:
-    """Of a diffusers pipeline. One on the hub is downloaded."""
-    return Path(path if Path(path).is_dir() else snapshot_download(path, allow_patterns=[PIPELINE_INDEX, "*/*"]))
+def pipeline_folder(path: str, part: str = "*") -> Path:
+    """Of a diffusers pipeline. Of one on the hub, `part` is downloaded."""
+    wanted = [PIPELINE_INDEX, f"{part}/*"]
+    return Path(path if Path(path).is_dir() else snapshot_download(path, allow_patterns=wanted))
 
 
 def pipeline_parts(folder: Path) -> list[Path]:

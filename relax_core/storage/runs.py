@@ -10,11 +10,11 @@ from relax_core.storage import cache, s3
 
 # Anything else in a run's folder on S3 is the user's, and is neither read nor deleted.
 RUN_FILE = re.compile(
-    r"config\.yaml|status\.json|(metrics|eval)\.jsonl|rollouts/(step|eval)-\d+\.jsonl|model/.+"
+    r"config\.yaml|status\.json|(metrics|eval)\.jsonl|rollouts/(step|eval)-\d+\.(jsonl|png)|model/.+"
     r"|checkpoints/step-\d+/(manifest\.json|state\.json|rank-\d+\.safetensors)"
 )
 # Each says that its folder is whole.
-MARKER = re.compile(r"checkpoints/step-\d+/manifest\.json|model/config\.json")
+MARKER = re.compile(r"checkpoints/step-\d+/manifest\.json|model/(config|model_index)\.json")
 
 
 def working_folder(run: str) -> Path:

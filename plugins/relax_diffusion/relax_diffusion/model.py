@@ -29,7 +29,7 @@ from relax_core.interfaces.bridge import (
     pipeline_parts,
 )
 
-TRANSFORMER = "transformer"
+TRANSFORMER, TOKENIZER = "transformer", "tokenizer"
 PATCH = 2  # latent pixels along a token's side
 # The pipelines keep 512 tokens, of which the template's ending takes 5.
 MAX_PROMPT_TOKENS, TEMPLATE_END_TOKENS = 507, 5
@@ -117,10 +117,11 @@ class ImageBridge(ModelBridge):
 
     def inspect(self, path: str) -> ModelInfo:
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(path, subfolder="tokenizer", trust_remote_code=False)
+            folder = pipeline_folder(path, TOKENIZER) / TOKENIZER
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise UserError(f"model.path: the tokenizer of {path} does not load. {describe(error)}") from error
-        return ModelInfo(tokenizer, frozenset(), MAX_PROMPT_TOKENS, len(tokenizer), tokenizer_folder="tokenizer")
+        return ModelInfo(tokenizer, frozenset(), MAX_PROMPT_TOKENS, len(tokenizer), tokenizer_folder=TOKENIZER)
 
     def token_pixels(self, path: str) -> int:
         """The side of the square that one token stands for."""

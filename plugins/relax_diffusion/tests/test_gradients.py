@@ -78,7 +78,9 @@ def test_a_step_has_the_plain_gradient(checkpoint, job_of, family, overrides, pl
 
 @pytest.mark.long
 @pytest.mark.gpu
-def test_a_compiled_step_is_the_plain_one(job_of):
+def test_a_compiled_step_is_the_plain_one(job_of, monkeypatch):
+    monkeypatch.setattr("relax_core.modeling.cpu_linear.IS_FASTER", False)  # A run compiles only on GPU.
+
     def step(compiles):
         job = job_of(
             "task.guidance=2", "model.lora.rank=4", "engine.offload=true", "backend.activation_checkpointing=true"

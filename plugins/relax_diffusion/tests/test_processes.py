@@ -46,7 +46,7 @@ def test_two_ranks_with_uneven_shares_train_as_one(checkpoint, settings, train, 
             assert {key: found[key] for key in untimed} == pytest.approx(untimed, rel=0.02, abs=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_worker_takes_all_weights_answers_only_its_run_and_is_missed_when_it_dies(job_of, train):
     expected, job = train().series("reward/mean"), job_of("engine.name=image_workers")
     trainer = job.task.prepare(job)

@@ -9,6 +9,7 @@ from PIL import Image
 from relax_diffusion.sampler import Sampler
 
 from relax_core.cli import main
+from relax_core.storage import runs
 
 NFT = ["task.name=nft", "task.trained_steps=2", "task.ema_ramp=0.2", "task.ref_coef=0.1"]
 LORA = "model.lora.rank=4"
@@ -108,3 +109,17 @@ def test_images_whose_reward_fails_are_left_out_and_equal_rewards_skip_the_model
     )
     (line,) = train(f"reward.name={tmp_path}/flaky.py:f", "run.steps=1").metrics
     assert line["reward/failed"] == 3 and line["grad_norm"] == 0 and "logprob_gap" not in line
+
+
+def test_a_pipeline_trains_by_its_name_on_the_hub(checkpoint, train, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "hub" / "models--acme--tiny", "0" * 40
+    shutil.copytree(checkpoint(), cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    run = train("model.path=acme/tiny", "run.steps=1", "eval.holdout=1")
+    files = {str(path.relative_to(run.folder)) for path in run.folder.rglob("*.*")}
+    assert {"model/vae/diffusion_pytorch_model.safetensors", "rollouts/eval-000001.png"} <= files
+    # All of it would be kept on S3.
+    assert set(runs.whole(list(filter(runs.RUN_FILE.fullmatch, files)))) == files - {".lock"}
