@@ -29,6 +29,7 @@ def test_later_updates_are_clipped_against_the_steps_first_weights(train, severa
     assert line["logprob_gap"] < 1e-6 and line["policy_shift"] > 1e-4 and 0 < line["clipped"] < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [["task.kl_coef=0.1"], [*NFT, "rollout.staleness=1"], [*NFT, LORA, "rollout.staleness=1", "model.dtype=bfloat16"]],
@@ -65,6 +66,7 @@ def test_nft_trains_against_the_average_that_sampled(job_of, staleness):
             torch.testing.assert_close(seen[-1].rollout.probed, expected.probed, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "lora"), [("qwen_image", 0), ("krea2", 4)])
 def test_diffusers_loads_every_export_and_paints_the_last_grid(
     checkpoint, job_of, train, piped, tmp_path, family, lora
