@@ -1,7 +1,8 @@
-"""On a real diffusion server of SGLang. RELAX_SGLANG_DIFFUSION is the command that starts one."""
+"""On a real diffusion server of SGLang, on the CPU."""
 
 import json
-import os
+import shlex
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -9,9 +10,11 @@ import torch
 from diffusers import AutoencoderKLQwenImage
 from relax_diffusion.testing import tiny_parts
 
-COMMAND = os.environ.get("RELAX_SGLANG_DIFFUSION")
+ROOT = Path(__file__).parents[3]
+COMMAND = shlex.quote(str(ROOT / "scripts" / "sglang-diffusion-cpu"))
+IS_INSTALLED = (ROOT / ".sglang" / "installed.txt").exists()
 
-pytestmark = [pytest.mark.long, pytest.mark.skipif(not COMMAND, reason="RELAX_SGLANG_DIFFUSION is not set")]
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not IS_INSTALLED, reason="Run scripts/install-sglang")]
 
 
 def test_the_servers_log_probs_are_the_trainers_at_every_version(job_of, tmp_path):
@@ -28,7 +31,6 @@ def test_the_servers_log_probs_are_the_trainers_at_every_version(job_of, tmp_pat
         assert trainer.evaluate().picture == before
         for step, job.task.transition in enumerate(["sde", "cps", "sde"], 1):
             metrics = trainer.step(step).metrics
-            print(metrics)
             assert metrics["logprob_gap"] < 1e-5 and metrics["reward/std"] > 0
         assert metrics["kl"] > 1e-2  # A server with old weights would be about this far off.
         assert trainer.evaluate().picture != before
