@@ -97,7 +97,7 @@ class ImageBridge(ModelBridge):
     model_class: ClassVar[type[ImageModel]]
     negative_prompt: ClassVar[str]
 
-    # What SGLang's diffusion server calls the model, if it gives its trajectories.
+    # What SGLang's diffusion server calls the model. Set once the engine is known to replay it exactly.
     sglang_id: ClassVar[str | None] = None
 
     @abstractmethod

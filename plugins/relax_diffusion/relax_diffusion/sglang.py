@@ -47,7 +47,7 @@ class Sglang(ImageEngines):
         if job.task.same_latent:
             raise UserError("SGLang starts each image from a latent of its own. Set task.same_latent=false.")
         if not (isinstance(job.bridge, ImageBridge) and job.bridge.sglang_id):
-            raise UserError(f"engine.name: SGLang gives no trajectories of {job.config.model.path}. Use image_workers.")
+            raise UserError(f"engine.name: image_sglang does not serve {job.config.model.path}. Use image_workers.")
         if job.launcher.spans_machines:
             raise UserError("engine.name: image_sglang reads weights from this machine's disk. Use image_workers.")
         if not shutil.which(program := next(iter(shlex.split(self.command)), "")):
