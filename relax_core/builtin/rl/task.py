@@ -13,13 +13,10 @@ import numpy as np
 
 from relax_core import UserError
 from relax_core.builtin.handover import Handover
-from relax_core.builtin.rl.advantages import assign_advantages
 from relax_core.builtin.rl.evaluation import evaluate
 from relax_core.builtin.rl.groups import Group, GroupSampler
 from relax_core.builtin.rl.objectives import CriticUpdate, PolicyUpdate
-from relax_core.builtin.rl.reward_parts import RewardParts
 from relax_core.builtin.rl.rollouts import Rollouts
-from relax_core.builtin.rl.scoring import Scoring
 from relax_core.builtin.rl.statistics import summarise
 from relax_core.builtin.rl.teachers import Teachers
 from relax_core.data.order import RowOrder
@@ -33,6 +30,9 @@ from relax_core.interfaces.state import MODEL_PART, SavedState, State
 from relax_core.interfaces.task import Preview, Report, Task, Trainer
 from relax_core.job import Job
 from relax_core.modeling.heads import LogProbHead, ValueHead
+from relax_core.rewards.advantages import assign_advantages
+from relax_core.rewards.parts import RewardParts
+from relax_core.rewards.scoring import Scoring
 from relax_core.samples import Sample
 from relax_core.trajectory import Trajectory
 
@@ -64,9 +64,9 @@ class RlTask(Task):
         # This process keeps one GPU for its embedded models. Colocated servers need all that the ranks had.
         job.config.run.ranks = 0 if any(demand.colocated for demand in job.demands.values()) else 1
         job.launcher.plan(job)
-        with closing(Scoring(rewards, teachers)) as scoring:
+        with closing(Scoring(rewards, [teachers])) as scoring:
             engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
-            with closing(GroupSampler(job, engine, scoring)) as sampler:
+            with closing(GroupSampler(job, engine, scoring, teachers)) as sampler:
                 report = evaluate(job, sampler, prompts, version=0)
         return Report(report.metrics | {"rows/overlong": len(encoder.overlong)}, report.records)
 
@@ -125,7 +125,7 @@ class RlTrainer(Trainer):
     @contextmanager
     def started(self) -> Iterator[None]:
         job, rollout, loss = self._job, self._config.rollout, self._loss
-        with closing(Scoring(self._rewards, self._teachers)) as scoring, ExitStack() as stack:
+        with closing(Scoring(self._rewards, [self._teachers])) as scoring, ExitStack() as stack:
             self._handover.offload()
             head = LogProbHead(
                 job.model.vocab_size, rollout.temperature, rollout.top_p, entropy=bool(loss.entropy_coef)
@@ -134,7 +134,7 @@ class RlTrainer(Trainer):
             self._critic = self._backends.start(job, ValueHead()) if self._estimator.needs_critic else None
             with self._handover.sampling(self._parts().values()):
                 self._engine = self._engines.start(job, self._encoder.longest + rollout.max_tokens)
-                self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring)))
+                self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring, self._teachers)))
                 with self._engine.paused():
                     self._handover.push(self._policy, self._engine, self._version)
             self._rollouts = Rollouts(job, self._sampler, self._order)

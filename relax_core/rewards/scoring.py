@@ -1,16 +1,15 @@
 """Scores replies beside sampling, in worker processes or with served models, and adds up the parts of their rewards."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 from relax_core import RunError
-from relax_core.builtin.rl.reward_parts import RewardParts
-from relax_core.builtin.rl.reward_pool import RewardPool
-from relax_core.builtin.rl.reward_worker import PartScore, score_with
-from relax_core.builtin.rl.teachers import Teachers
-from relax_core.interfaces.reward import ModelReward, Reply
+from relax_core.interfaces.reward import ModelReward, Reply, Resource
+from relax_core.rewards.parts import RewardParts
+from relax_core.rewards.pool import RewardPool
+from relax_core.rewards.worker import PartScore, score_with
 from relax_core.trajectory import Verdict
 
 # For each part that asks a model: the groups that may wait for it at once.
@@ -18,8 +17,9 @@ OPEN_GROUPS = 256
 
 
 class Scoring:
-    def __init__(self, parts: RewardParts, teachers: Teachers | None = None) -> None:
-        self._parts, self._teachers = parts, teachers
+    def __init__(self, parts: RewardParts, others: Iterable[Resource] = ()) -> None:
+        """`others` run for as long as the rewards do."""
+        self._parts = parts
         asking = [key for key, reward in parts.rewards.items() if isinstance(reward, ModelReward)]
         # Each has its own, so that a model that is down holds no other up.
         self._threads = {key: ThreadPoolExecutor(OPEN_GROUPS, "reward") for key in asking}
@@ -28,14 +28,9 @@ class Scoring:
                 stack.callback(threads.shutdown, cancel_futures=True)
             if parts.recipes:  # The workers start while the models load.
                 self._pool = stack.enter_context(closing(RewardPool(parts.recipes, parts.settings.workers)))
-            for resource in [*parts.resources.values(), *([teachers] if teachers else [])]:
+            for resource in [*parts.resources.values(), *others]:
                 stack.enter_context(resource.started())
             self._running = stack.pop_all()
-
-    @property
-    def teachers(self) -> Teachers:
-        assert self._teachers
-        return self._teachers
 
     def submit(self, replies: Sequence[Reply]) -> Callable[[], list[Verdict]]:
         """Start on the replies to one row. The function returned waits for their verdicts."""
