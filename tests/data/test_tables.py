@@ -8,8 +8,10 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+from collections import Counter
+from contextlib import suppress
+from stat import S_ISREG
 
-import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -150,16 +152,26 @@ def test_a_killed_process_leaves_no_file_behind(write, tmp_path):
     assert os.listdir(tmp_path) == ["rows.parquet"]
 
 
+def open_files():
+    """By inode, and with no sockets: other tests' threads may close theirs at any time."""
+    files = Counter()
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            if S_ISREG((about := os.fstat(int(descriptor))).st_mode):
+                files[about.st_dev, about.st_ino] += 1
+    return files
+
+
 def test_many_files_and_slices_hold_two_descriptors_until_dropped(write, tmp_path):
     for number in range(20):
         write(f"{number:02}.parquet", numbered(number, number + 1))
     gc.collect()
-    before = psutil.Process().num_fds()
+    before = open_files()
     head, tail = open_table(f"{tmp_path}/*@[:5]"), open_table(f"{tmp_path}/*@[5:]")
     assert columns(head) + columns(tail) == numbered(0, 20)
-    assert psutil.Process().num_fds() == before + 2
+    assert (open_files() - before).total() == 2
     del head, tail
-    assert psutil.Process().num_fds() == before
+    assert not open_files() - before
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
