@@ -20,7 +20,7 @@ from relax_core.registry import Registry
 Key = tuple[str | int, ...]
 
 # These sections reach services, so they may be given keys.
-SECRET_SECTIONS = ("reward", "engine", "judges", "teachers")
+SECRET_SECTIONS = ("reward", "engine", "judges", "teachers", "agent")
 
 
 def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:

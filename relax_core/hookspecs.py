@@ -37,6 +37,9 @@ HOOKS = {
     "reward": "relax_rewards",
     "filter": "relax_filters",
     "launcher": "relax_launchers",
+    "agent": "relax_episode_agents",
+    "environment": "relax_environments",  # chosen under agent.environments
+    "tool_parser": "relax_tool_parsers",  # chosen by agent.tool_parser
     "command": "relax_commands",  # chosen on the command line
 }
 
@@ -99,6 +102,21 @@ def relax_filters() -> list[Component]:
 @hookspec
 def relax_launchers() -> list[Component]:
     """`Launcher`s."""
+
+
+@hookspec
+def relax_episode_agents() -> list[Component]:
+    """`Agent`s."""
+
+
+@hookspec
+def relax_environments() -> list[Component]:
+    """`relax_agents.environments.Environment`s."""
+
+
+@hookspec
+def relax_tool_parsers() -> list[Component]:
+    """`relax_agents.parsers.ToolParser`s."""
 
 
 @hookspec

@@ -21,6 +21,8 @@ OUR_PACKAGES = {
     ("task", "nft"): "relax-diffusion",
     ("bridge", "qwen_image"): "relax-qwen-image",
     ("bridge", "krea2"): "relax-krea2",
+    ("agent", "conversation"): "relax-agents",
+    ("estimator", "custom"): "relax-agents",
     ("command", "serve"): "relax-genrm",
 }
 

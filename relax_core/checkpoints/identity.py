@@ -23,6 +23,7 @@ FREE_KEYS = (
     "run.*", "checkpoint.*", "eval.*", "backend.*", "engine.*", "weight_sync.*", "model.compile", "rollout.overlap",
     "task.workers", "reward.workers", "reward.timeout", "reward.*url", "reward.*token_env", "reward.*attempts",
     "launcher.*", "*.engine.*", "judges.*.gpus", "teachers.*.gpus",
+    "agent.timeout", "agent.concurrency", "agent.gateway.*", "agent.*.urls",
 )  # fmt: skip
 FIXED_KEYS = ("run.seed", "eval.holdout")
 DATA_KEYS = ("data.path", "data.mix.*.path")

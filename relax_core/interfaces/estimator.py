@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,6 +21,7 @@ class Outcomes:
     parts: dict[str, Tensor] = field(default_factory=dict)  # each [samples]; NaN where a part does not apply
     weights: dict[str, float] = field(default_factory=dict)  # of the parts
     values: Tensor | None = None  # [samples, steps]: the critic's, if the estimator asks for one
+    notes: list[dict[str, Any]] = field(default_factory=list)  # for each sample, `Episode.notes` if an agent played it
 
     def group_sum(self, x: Tensor) -> Tensor:
         """For each sample, the sum of `x` over its group."""

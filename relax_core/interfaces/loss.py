@@ -22,8 +22,10 @@ class Aggregation(NamedTuple):
     token_weight: Callable[[Tensor], Tensor | float]
     sample_count: Callable[[int], int]
 
-    def total(self, terms: Tensor, mask: Tensor) -> Tensor:
-        return (terms.where(mask, 0.0).sum(-1) * self.token_weight(mask.sum(-1).clamp(min=1).to(terms.dtype))).sum()
+    def total(self, terms: Tensor, mask: Tensor, episode_steps: Tensor | None = None) -> Tensor:
+        """The samples of one episode weigh as one sample of `episode_steps`, which is shaped like the mask."""
+        steps = mask.sum(-1) if episode_steps is None else episode_steps[:, 0]
+        return (terms.where(mask, 0.0).sum(-1) * self.token_weight(steps.clamp(min=1).to(terms.dtype))).sum()
 
 
 AGGREGATIONS = {

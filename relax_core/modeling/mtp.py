@@ -34,7 +34,7 @@ class MtpLoss:
         totals, counts = losses.detach().sum((0, 1)).double(), predicted.sum((0, 1))
         for depth, total, count in zip(self._depths, totals, counts, strict=True):
             self._sums.update({f"loss_{depth}": total, f"tokens_{depth}": count})
-        return self._weight * self._aggregation.total(losses.mean(-1), batch.mask)
+        return self._weight * self._aggregation.total(losses.mean(-1), batch.mask, batch.signals.get("episode_steps"))
 
     def means(self, ranks: Ranks) -> dict[str, float]:
         """Each depth's cross-entropy over all ranks, since the last call. Every rank must ask at once."""

@@ -29,7 +29,8 @@ class Scored(Protocol):
     verdict: Verdict
 
     @property
-    def sample(self) -> Steps: ...
+    def samples(self) -> Sequence[Steps]:
+        """The estimator sees their steps as one row."""
 
 
 class _Summary(NamedTuple):
@@ -46,9 +47,7 @@ def assign_advantages(
     trajectories: Sequence[Scored], estimator: AdvantageEstimator, weights: Mapping[str, float], ranks: Ranks
 ) -> None:
     """Set the signals "advantage" and, for a critic, "return". Unless the estimator is per group, all ranks call."""
-    summaries = [
-        _Summary(t.group, t.member, t.sample.steps, t.verdict, t.sample.signals.get("old_value")) for t in trajectories
-    ]
+    summaries = list(map(_summary, trajectories))
     summaries = sorted(summaries if estimator.per_group else ranks.gather(summaries), key=lambda summary: summary[:2])
     if not summaries:
         return
@@ -60,7 +59,14 @@ def assign_advantages(
         table = _per_step(values, outcomes.mask, f"{type(estimator).__name__} gave {name}s that")
         for trajectory in trajectories:
             row = table[row_of[trajectory.group, trajectory.member]]
-            trajectory.sample.signals[name] = row[: trajectory.sample.steps].copy()
+            for sample in trajectory.samples:
+                sample.signals[name], row = row[: sample.steps].copy(), row[sample.steps :]
+
+
+def _summary(trajectory: Scored) -> _Summary:
+    samples = trajectory.samples
+    values = np.concatenate([s.signals["old_value"] for s in samples]) if "old_value" in samples[0].signals else None
+    return _Summary(trajectory.group, trajectory.member, sum(s.steps for s in samples), trajectory.verdict, values)
 
 
 def _outcomes(summaries: Sequence[_Summary], weights: Mapping[str, float]) -> Outcomes:
@@ -77,6 +83,7 @@ def _outcomes(summaries: Sequence[_Summary], weights: Mapping[str, float]) -> Ou
         parts=parts,
         weights=dict(weights),
         values=torch.from_numpy(pad(values, mask)).double() if values else None,
+        notes=[summary.verdict.notes for summary in summaries],
     )
 
 

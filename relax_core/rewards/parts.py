@@ -10,6 +10,7 @@ from relax_core.config import PartSettings, RewardSettings
 from relax_core.config_parser import parse_options
 from relax_core.data.rows import Row
 from relax_core.errors import describe, suggest
+from relax_core.interfaces.agent import ENVIRONMENT_PART
 from relax_core.interfaces.reward import Limits, ModelReward, Resource, Reward
 from relax_core.job import Job
 
@@ -37,11 +38,15 @@ class RewardParts:
         name = str(single.get("name", PartSettings.name))
         # As in slime, a row's rm_type replaces a single built-in reward, but not a function of the user's.
         self._rows_choose = not (self.settings.parts or ":" in name or name == FUNCTION)
-        # With teachers there is no default reward.
-        if not self.settings.parts and (single or not job.config.teachers):
+        # With teachers or an agent there is no default reward.
+        if not self.settings.parts and (single or not (job.config.teachers or job.config.agent)):
             resolved |= self._add(name.rpartition(":")[2], single, "reward")
         self._rows_choose &= bool(self.rewards) and not self.resources
-        if not self.rewards and job.config.filter:
+        if job.config.agent:
+            if ENVIRONMENT_PART in self.rewards:
+                raise UserError(f"reward: the name {ENVIRONMENT_PART!r} is taken by the episodes' own reward.")
+            self.weights[ENVIRONMENT_PART] = 1.0
+        if not self.weights and job.config.filter:
             raise UserError("filter.name compares rewards, but this run has only teachers. Set reward.name.")
         if job.config.judges and not (self.settings.parts or single):
             raise UserError("judges is set, but no reward asks one. Set reward.name=judge, or reward.parts.")
@@ -113,6 +118,8 @@ class RewardParts:
             if key not in self.rewards:
                 self._add_rm_type(key, row.place)
             self.rewards[key].check(row)
+        if self._job.config.agent:
+            return  # Its environment may score the row.
         if not keys or (self.only_penalties(keys) and not self.only_penalties(self._sources)):
             names = " or ".join(repr(name) for name in (row.source, row.metadata.get("rm_type")) if name)
             reason = f"no part lists {names} under `sources`" if names else "it has no data_source or rm_type"

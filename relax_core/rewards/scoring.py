@@ -42,6 +42,9 @@ class Scoring:
 
         return verdicts
 
+    def only_penalties(self, verdict: Verdict) -> bool:
+        return self._parts.only_penalties(verdict.parts)
+
     def close(self) -> None:
         self._running.close()
 

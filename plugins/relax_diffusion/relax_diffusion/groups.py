@@ -32,6 +32,10 @@ class Member:
     verdict: Verdict
     sample: Steps
 
+    @property
+    def samples(self) -> list[Steps]:
+        return [self.sample]
+
 
 @dataclass(frozen=True)
 class Order:

@@ -8,9 +8,9 @@ from typing import Any
 
 from relax_core import UserError, option
 from relax_core.builtin.rewards.conventions import Call, recognise
-from relax_core.builtin.rewards.importing import import_function
 from relax_core.data.rows import Row
 from relax_core.errors import suggest
+from relax_core.importing import import_function
 from relax_core.interfaces.reward import Reply, Reward, Score
 
 BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)

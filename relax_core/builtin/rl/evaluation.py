@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from math import comb
 from statistics import fmean
 
-from relax_core.builtin.rl.groups import Group, GroupSampler, Sampling
+from relax_core.builtin.rl.groups import EVALUATION_STREAM, Group, GroupSampler, Sampling
 from relax_core.builtin.rl.statistics import summarise
 from relax_core.data.prompts import Prompt
 from relax_core.interfaces.task import Report
 from relax_core.job import Job
 
-EVALUATION_STREAM = 1
 MEDIA_PROMPTS_AT_ONCE = 64
 
 
@@ -45,8 +44,8 @@ def _sampled(
     count = MEDIA_PROMPTS_AT_ONCE if job.uses_media else max(len(visits), 1)
     for start in range(0, len(visits), count):
         for group in sampler.submit(visits[start : start + count], sampling, version):
-            for trajectory in group.trajectories:
-                trajectory.sample.media = ()
+            for sample in (sample for trajectory in group.trajectories for sample in trajectory.samples):
+                sample.media = ()
             yield group
 
 

@@ -13,12 +13,15 @@ import numpy as np
 
 from relax_core.builtin.rl.teachers import Teachers
 from relax_core.data.prompts import Prompt
+from relax_core.interfaces.agent import Episode
 from relax_core.interfaces.engine import Completion, Engine, Request
 from relax_core.interfaces.reward import Reply
 from relax_core.job import Job
 from relax_core.rewards.scoring import Scoring
 from relax_core.samples import Sample
-from relax_core.trajectory import Trajectory, share_history
+from relax_core.trajectory import Trajectory, Verdict, share_history
+
+TRAINING_STREAM, EVALUATION_STREAM = 0, 1
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Group:
     prompt: Prompt
     trajectories: list[Trajectory]
     texts: list[str]
+    extras: Sequence[dict[str, Any]] = ()  # what each episode adds to its record
 
     @property
     def scored(self) -> list[Trajectory]:
@@ -52,6 +56,8 @@ class Group:
             }
             for trajectory, text in zip(self.trajectories, self.texts, strict=True)
         ]
+        for reply, extra in zip(replies, self.extras, strict=False):
+            reply |= extra
         about = {"group": self.visit, "row": row.place, "source": row.source, "prompt": _without_bytes(row.prompt)}
         return about | {"label": row.label, "replies": replies}
 
@@ -64,14 +70,17 @@ def _without_bytes(value: Any) -> Any:
     return f"<{len(value)} bytes>" if isinstance(value, bytes) else value
 
 
-Completions = dict[tuple[int, int], Completion]  # by visit and member
+Key = tuple[int, int]  # visit and member
+Completions = dict[Key, Completion | Episode]
+# The members' futures, and what starts to score the finished members of a visit.
+Started = tuple[list[Future[Any]], Callable[[int, list[Future[Any]]], Callable[[], Group]]]
 
 
 class Arrivals(Iterator[Group]):
     """The groups of one submission, scored, in the order in which they finish."""
 
     def __init__(self, groups: int) -> None:
-        self.replies: dict[tuple[int, int], Future[Completion]] = {}
+        self.replies: dict[Key, Future[Completion | Episode]] = {}
         self._left = groups
         self._finished: SimpleQueue[Future[Callable[[], Group]]] = SimpleQueue()
         self._places: dict[int, int] = {}
@@ -112,18 +121,17 @@ class GroupSampler:
             if next(done) == sampling.replies:
                 arrivals.add(visit, self._dispatcher.submit(score))
 
-        starts = {visit: prompt.expanded(self._job.model.media) for visit, prompt in visits}
-        keys = [(visit, member) for visit in starts for member in range(sampling.replies)]
-        requests = {key: self._request(key[0], starts[key[0]], key[1], sampling) for key in keys if key not in known}
+        prompts = dict(visits)
+        keys = [(visit, member) for visit in prompts for member in range(sampling.replies)]
+        wanted = [key for key in keys if key not in known]
         with ExitStack() as stack:
             if self._job.deterministic:
                 stack.enter_context(self.engine_paused())
-            futures = self._engine.submit(list(requests.values()))
-            arrivals.replies = {key: Future() for key in keys} | dict(zip(requests, futures, strict=True))
-            for visit, prompt in visits:
+            futures, score = self._start(prompts, wanted, sampling, step)
+            arrivals.replies = {key: Future() for key in keys} | dict(zip(wanted, futures, strict=True))
+            for visit in prompts:
                 members = [arrivals.replies[visit, member] for member in range(sampling.replies)]
-                score = partial(self._score, visit, prompt, starts[visit], members, step)
-                callback = partial(on_reply, visit, count(1), score)
+                callback = partial(on_reply, visit, count(1), partial(score, visit, members))
                 for future in members:
                     future.add_done_callback(callback)
             for key, completion in known.items():
@@ -144,9 +152,16 @@ class GroupSampler:
         self._engine.close()
         self._dispatcher.shutdown(cancel_futures=True)
 
-    def _request(self, visit: int, start: Sample, member: int, sampling: Sampling) -> Request:
-        key = np.random.SeedSequence(self._job.config.run.seed, spawn_key=(sampling.stream, visit, member))
-        seed = int(key.generate_state(1, np.uint64)[0]) >> 1
+    def _start(self, prompts: dict[int, Prompt], keys: Sequence[Key], sampling: Sampling, step: int) -> Started:
+        starts = {visit: prompt.expanded(self._job.model.media) for visit, prompt in prompts.items()}
+        futures = self._engine.submit([self._request(starts[k[0]], self._seed(k, sampling), sampling) for k in keys])
+        return futures, lambda visit, members: self._score(visit, prompts[visit], starts[visit], members, step)
+
+    def _seed(self, key: Key, sampling: Sampling) -> int:
+        sequence = np.random.SeedSequence(self._job.config.run.seed, spawn_key=(sampling.stream, *key))
+        return int(sequence.generate_state(1, np.uint64)[0]) >> 1
+
+    def _request(self, start: Sample, seed: int, sampling: Sampling) -> Request:
         max_tokens, stop_ids = self._job.config.rollout.max_tokens, self._job.stop_ids
         return Request(start.ids, max_tokens, seed, sampling.temperature, sampling.top_p, stop_ids, start.media)
 
@@ -156,12 +171,13 @@ class GroupSampler:
         completions = [future.result() for future in members]
         replies = [self._reply(prompt, completion, step) for completion in completions]
         verdicts = self._scoring.submit(replies)
-        teach = self._teachers.submit(prompt.row, start.ids, completions)
+        trajectories = [Trajectory.of(visit, member, start, done, Verdict()) for member, done in enumerate(completions)]
+        teach = self._teachers.submit(prompt.row, trajectories)
 
         def group() -> Group:
-            pairs = enumerate(zip(completions, verdicts(), strict=True))
-            trajectories = [Trajectory.of(visit, member, start, *pair) for member, pair in pairs]
-            teach(trajectories)
+            for trajectory, verdict in zip(trajectories, verdicts(), strict=True):
+                trajectory.verdict = verdict
+            teach()
             share_history(trajectories)
             return Group(visit, prompt, trajectories, [reply.text for reply in replies])
 

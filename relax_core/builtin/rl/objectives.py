@@ -41,8 +41,9 @@ class Update(ABC):
     def _samples(self, groups: Iterable[Sequence[Trajectory]]) -> Iterator[list[Sample]]:
         spare: list[Sample] | None = []
         for group in groups:
-            samples = [t.sample for t in group if not (self.loss.mask_truncated and t.completion.stop == "length")]
-            self._sums["divisor"] += sum(self.aggregation.sample_count(sample.steps) for sample in samples)
+            kept = [t for t in group if not (self.loss.mask_truncated and t.completion.stop == "length")]
+            self._sums["divisor"] += sum(self.aggregation.sample_count(len(t.completion.ids)) for t in kept)
+            samples = [sample for trajectory in kept for sample in trajectory.samples]
             if needed := [sample for sample in samples if self.mtp.is_on or self.has_gradient(sample)]:
                 spare = None
                 yield needed
@@ -53,7 +54,7 @@ class Update(ABC):
 
     def _objective(self, outputs: dict[str, Tensor], batch: Batch) -> Tensor:
         terms, logged = self.terms(outputs, batch)
-        total = self.aggregation.total(terms, batch.mask)
+        total = self.aggregation.total(terms, batch.mask, batch.signals.get("episode_steps"))
         self._sums["loss"] += total.detach()
         self._sums["tokens"] += batch.mask.sum()
         for name, values in logged.items():

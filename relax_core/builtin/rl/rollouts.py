@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import xxhash
 
 from relax_core.builtin.rl.buffer import decoded, encoded
-from relax_core.builtin.rl.groups import Arrivals, Completions, Group, GroupSampler, Sampling
+from relax_core.builtin.rl.groups import TRAINING_STREAM, Arrivals, Completions, Group, GroupSampler, Sampling
 from relax_core.data.order import RowOrder
 from relax_core.data.prompts import Prompt
 from relax_core.interfaces.filter import GroupFilter
 from relax_core.job import Job
-
-TRAINING_STREAM = 0
 
 Visits = Sequence[tuple[int, Prompt]]
 
@@ -58,7 +56,7 @@ class Rollouts:
         """
         ahead = []
         for step, visits, groups in self._ahead:
-            replies = [[*key, encoded(completion)] for key, completion in groups.completions().items()]
+            replies = [[*key, saved] for key, done in groups.completions().items() if (saved := encoded(done))]
             place = {"step": step, "first_visit": visits[0][0], "prompts": len(visits)}
             ahead.append(place | {"requests": self._hash(visits), "replies": self._job.ranks.gather(replies)})
         return {"visited": self._order.visited, "ahead": ahead}

@@ -37,13 +37,15 @@ def summarise(groups: Sequence[Group], ranks: Ranks, version: int) -> Report:
         "stop/length": fmean(reply["stop"] == "length" for reply in replies),
         "entropy": sums["surprise"] / tokens,
         "staleness/mean": sums["lag"] / tokens,
-        "staleness/max": version - min(reply["versions"][0] for reply in replies),
+        "staleness/max": version - min(reply["versions"][0] for reply in replies if reply["versions"]),
     }
+    metrics |= {name: fmean(reply["metrics"][name] for reply in replies) for name in replies[0].get("metrics", ())}
     return Report(metrics, sorted(ranks.gather_on_first(own), key=_visit) or records)
 
 
 def _brief(record: dict[str, Any]) -> dict[str, Any]:
-    replies = [reply | {"length": len(reply["ids"]), "ids": None, "text": None} for reply in record["replies"]]
+    bulky = dict.fromkeys(("ids", "text", "messages", "notes"))
+    replies = [reply | {"length": len(reply["ids"])} | bulky for reply in record["replies"]]
     return {"group": record["group"], "source": record["source"], "replies": replies}
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from relax_core import UserError
 from relax_core.builtin.handover import Handover
+from relax_core.builtin.rl.episodes import EpisodeSampler
 from relax_core.builtin.rl.evaluation import evaluate
 from relax_core.builtin.rl.groups import Group, GroupSampler
 from relax_core.builtin.rl.objectives import CriticUpdate, PolicyUpdate
@@ -21,8 +22,10 @@ from relax_core.builtin.rl.statistics import summarise
 from relax_core.builtin.rl.teachers import Teachers
 from relax_core.data.order import RowOrder
 from relax_core.data.prompts import PromptEncoder, PromptRows
+from relax_core.data.rows import Row
+from relax_core.interfaces.agent import Agent
 from relax_core.interfaces.backend import Backend
-from relax_core.interfaces.engine import EngineFactory
+from relax_core.interfaces.engine import Engine, EngineFactory
 from relax_core.interfaces.estimator import AdvantageEstimator
 from relax_core.interfaces.filter import GroupFilter
 from relax_core.interfaces.loss import PolicyLoss
@@ -59,22 +62,39 @@ class RlTask(Task):
         chosen = rows.held_out or rows.all()
         rewards, encoder = RewardParts(job, chosen), PromptEncoder(job.config, job.model)
         prompts = encoder.encode(chosen)
-        _note_media(job, encoder, factory)
-        teachers = Teachers(job, prompts)
+        play = _Play(job, chosen, encoder, factory)
+        teachers = Teachers(job, prompts, play.episode_length)
         # This process keeps one GPU for its embedded models. Colocated servers need all that the ranks had.
         job.config.run.ranks = 0 if any(demand.colocated for demand in job.demands.values()) else 1
         job.launcher.plan(job)
         with closing(Scoring(rewards, [teachers])) as scoring:
-            engine = factory.start(job, encoder.longest + job.config.rollout.max_tokens)
-            with closing(GroupSampler(job, engine, scoring, teachers)) as sampler:
+            engine = factory.start(job, play.max_length)
+            with closing(play.sampler(engine, scoring, teachers)) as sampler:
                 report = evaluate(job, sampler, prompts, version=0)
         return Report(report.metrics | {"rows/overlong": len(encoder.overlong)}, report.records)
 
 
-def _note_media(job: Job, encoder: PromptEncoder, engines: EngineFactory) -> None:
-    job.uses_media = encoder.found_media
-    if job.uses_media and not engines.reads_media:
-        raise UserError(f"The prompts have media, but the engine {job.config.engine['name']} reads only text.")
+class _Play:
+    """Whether a row gets single replies or an agent's episodes, and what either needs of the engine."""
+
+    def __init__(self, job: Job, rows: Sequence[Row], encoder: PromptEncoder, engines: EngineFactory) -> None:
+        self._job = job
+        job.uses_media = encoder.found_media
+        self._agent: Agent | None = job.component("agent", "conversation" if job.config.agent else None)
+        self.episode_length = self._agent.prepare(job, rows) if self._agent else 0
+        if 0 < self.episode_length <= encoder.longest:
+            raise UserError(
+                f"A prompt has {encoder.longest} tokens, but the agent's context holds {self.episode_length}. "
+                "Raise its limit, or set data.max_prompt_tokens to leave such rows out."
+            )
+        self.max_length = self.episode_length or encoder.longest + job.config.rollout.max_tokens
+        if job.uses_media and not engines.reads_media:
+            raise UserError(f"The prompts have media, but the engine {job.config.engine['name']} reads only text.")
+
+    def sampler(self, engine: Engine, scoring: Scoring, teachers: Teachers) -> GroupSampler:
+        if self._agent:
+            return EpisodeSampler(self._job, engine, scoring, teachers, self._agent)
+        return GroupSampler(self._job, engine, scoring, teachers)
 
 
 class RlTrainer(Trainer):
@@ -92,13 +112,13 @@ class RlTrainer(Trainer):
         self._encoder = PromptEncoder(job.config, job.model)
         self._prompts = {name: self._encoder.encode(source) for name, source in rows.train.items()}
         self._held_out = self._encoder.encode(rows.held_out)
-        _note_media(job, self._encoder, self._engines)
-        self._engines.check_length(self._encoder.longest + job.config.rollout.max_tokens)
+        self._play = _Play(job, rows.all(), self._encoder, self._engines)
+        self._engines.check_length(self._play.max_length)
         self._order = RowOrder(self._prompts, rows.weights, job.config.run.seed, job.config.data.order)
         steps_per_epoch = sum(map(len, self._prompts.values())) / job.config.rollout.prompts_per_step
         job.config.settle(lr=1e-5 if job.config.model.lora.rank else 1e-6, steps_per_epoch=steps_per_epoch, steps=100)
         self._rewards = RewardParts(job, rows.all())
-        self._teachers = Teachers(job, [*chain(*self._prompts.values()), *self._held_out])
+        self._teachers = Teachers(job, [*chain(*self._prompts.values()), *self._held_out], self._play.episode_length)
         self._check_sizes()
         if self._filter:
             self._filter.check(self._rewards.weights.keys())
@@ -113,7 +133,7 @@ class RlTrainer(Trainer):
     def summary(self) -> list[str]:
         training = sum(map(len, self._prompts.values()))
         lines = [f"{training} prompts to train on and {len(self._held_out)} held out; reward: "]
-        lines[0] += ", ".join(self._rewards.rewards) or "none"
+        lines[0] += ", ".join(self._rewards.weights) or "none"
         lines += self._teachers.summary()
         if overlong := self._encoder.overlong:
             limit = self._encoder.limit
@@ -133,8 +153,8 @@ class RlTrainer(Trainer):
             self._policy = self._backends.start(job, head, reference=bool(loss.kl_coef))
             self._critic = self._backends.start(job, ValueHead()) if self._estimator.needs_critic else None
             with self._handover.sampling(self._parts().values()):
-                self._engine = self._engines.start(job, self._encoder.longest + rollout.max_tokens)
-                self._sampler = stack.enter_context(closing(GroupSampler(job, self._engine, scoring, self._teachers)))
+                self._engine = self._engines.start(job, self._play.max_length)
+                self._sampler = stack.enter_context(closing(self._play.sampler(self._engine, scoring, self._teachers)))
                 with self._engine.paused():
                     self._handover.push(self._policy, self._engine, self._version)
             self._rollouts = Rollouts(job, self._sampler, self._order)
@@ -214,7 +234,7 @@ class RlTrainer(Trainer):
 
     def _all_at_once(self, groups: list[Group]) -> list[Minibatch]:
         scored = {group.visit: group.scored for group in sorted(groups, key=lambda group: group.visit) if group.scored}
-        samples = [[trajectory.sample for trajectory in group] for group in scored.values()]
+        samples = [[sample for t in group for sample in t.samples] for group in scored.values()]
         old_policy = None if self._updates_once else self._policy
         for backend, output in ((self._critic, "value"), (old_policy, "logp")):
             if backend:
@@ -237,7 +257,8 @@ class RlTrainer(Trainer):
 
     def _check_sizes(self) -> None:
         rollout, optim = self._config.rollout, self._config.optim
-        if self._rewards.rewards and rollout.group_size < self._estimator.min_group_size:
+        is_rewarded = self._rewards.rewards or not self._config.teachers
+        if is_rewarded and rollout.group_size < self._estimator.min_group_size:
             raise UserError(
                 f"rollout.group_size must be at least {self._estimator.min_group_size} for the estimator "
                 f"{self._config.estimator['name']}, which compares the replies to a prompt."

@@ -11,9 +11,8 @@ from relax_core import RunError, UserError
 from relax_core.data.prompts import Prompt
 from relax_core.data.rows import Row
 from relax_core.errors import suggest
-from relax_core.interfaces.engine import Completion, Query, Scorer
+from relax_core.interfaces.engine import Query, Scorer
 from relax_core.job import Job
-from relax_core.samples import Ids
 from relax_core.served import ServedModel, TeacherSettings, read_served
 from relax_core.trajectory import Trajectory
 
@@ -23,9 +22,9 @@ EVERY_OTHER_SOURCE = None
 
 
 class Teachers:
-    """There may be none."""
+    """There may be none. `episode_length` is the most tokens that an agent's sample has."""
 
-    def __init__(self, job: Job, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, job: Job, prompts: Sequence[Prompt], episode_length: int = 0) -> None:
         self._settings = read_served(job, "teachers", TeacherSettings)
         self._routes = _routes(self._settings)
         self._rows: Counter[str] = Counter()
@@ -35,7 +34,10 @@ class Teachers:
                 raise UserError(f"{prompt.row.place} has media, but teachers read only text.")
             name = self._teacher_of(prompt.row)
             self._rows[name] += 1
-            self._lengths[name] = max(self._lengths.get(name, 0), len(prompt.ids) + job.config.rollout.max_tokens)
+            length = episode_length or len(prompt.ids) + job.config.rollout.max_tokens
+            self._lengths[name] = max(self._lengths.get(name, 0), length)
+        if self._settings and job.uses_media:
+            raise UserError("The agent's episodes may have media, but teachers read only text.")
         sources = {prompt.row.source for prompt in prompts}
         for source, name in self._routes.items() if job.ranks.is_first else ():
             # If it is misspelled, its rows have gone to the teacher of all others.
@@ -62,19 +64,23 @@ class Teachers:
                 self._scorers[name] = stack.enter_context(closing(scorer))
             yield
 
-    def submit(self, row: Row, prompt: Ids, replies: Sequence[Completion]) -> Callable[[Sequence[Trajectory]], None]:
+    def submit(self, row: Row, trajectories: Sequence[Trajectory]) -> Callable[[], None]:
         """Start on the replies to one row. The function returned waits, and adds the answers to their trajectories."""
-        if not self._settings:
-            return lambda _: None
+        if not (self._settings and trajectories):
+            return lambda: None
         name = self._teacher_of(row)
-        answers = self._scorers[name].score([Query(np.append(prompt, reply.ids), len(prompt)) for reply in replies])
+        queries = [Query(s.ids, int(s.trained.argmax())) for trajectory in trajectories for s in trajectory.samples]
+        answers = iter(self._scorers[name].score(queries))
 
-        def teach(trajectories: Sequence[Trajectory]) -> None:
-            for trajectory, answer in zip(trajectories, answers, strict=True):
-                if not np.isfinite(logp := answer.result().logprobs).all():
-                    raise RunError(f"teachers.{name} gave log-probs that are not finite, for {row.place}.")
-                weight = np.full_like(logp, self._settings[name].weight)
-                trajectory.sample.signals |= {"teacher_logp": logp, "teacher_weight": weight}
+        def teach() -> None:
+            for trajectory in trajectories:
+                for sample in trajectory.samples:
+                    logp = next(answers).result().logprobs[sample.trained[sample.trained.argmax() :]]
+                    if not np.isfinite(logp).all():
+                        raise RunError(f"teachers.{name} gave log-probs that are not finite, for {row.place}.")
+                    weight = np.full_like(logp, self._settings[name].weight)
+                    sample.signals |= {"teacher_logp": logp, "teacher_weight": weight}
+                logp = np.concatenate([sample.signals["teacher_logp"] for sample in trajectory.samples])
                 trajectory.verdict.kl[name] = float((trajectory.completion.logprobs - logp).mean())
 
         return teach

@@ -41,7 +41,7 @@ RL_SETTINGS = {
     "rollout.max_tokens": "task.max_tokens",
     "data.max_prompt_tokens": "task.max_tokens",
     **dict.fromkeys(("optim.minibatches", "eval.samples", "eval.temperature", "eval.pass_reward")),
-    **dict.fromkeys(("rollout", "reward", "estimator", "loss", "filter", "critic", "teachers", "judges")),
+    **dict.fromkeys(("rollout", "reward", "estimator", "loss", "filter", "critic", "teachers", "judges", "agent")),
 }
 
 
