@@ -41,9 +41,8 @@ class Custom(AdvantageEstimator):
                 raise self._error(f"a list of {len(rows)}, one for each episode", answer)
             for row, given in zip(rows, answer, strict=True):
                 notes = outcomes.notes[row]
-                table[row, outcomes.mask[row]] = torch.from_numpy(
-                    np.repeat(self._turns(notes, given), notes["turn_tokens"])
-                )
+                steps = np.repeat(self._turns(notes, given), notes["turn_tokens"])
+                table[row, : len(steps)] = torch.from_numpy(steps)
         return Estimate(table)
 
     def _call(self, episodes: list[dict[str | None, Any]]) -> Any:

@@ -17,7 +17,7 @@ from relax_core.interfaces.agent import Agent, Player
 from relax_core.interfaces.engine import Engine
 from relax_core.job import Job
 
-DEFAULT_CONTEXT = 32768
+DEFAULT_CONTEXT = 16384
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Conversations(Agent):
         None, f"Tokens in a conversation. Default: the model's, up to {DEFAULT_CONTEXT}.", at_least=2
     )
     timeout: float = option(300.0, "Seconds that an episode may take, not counting its waits for the model.", above=0)
-    limit_reward: float | None = option(None, "For an episode that runs out of turns or tokens with no reward.")
+    limit_reward: float | None = option(None, "For an episode that a limit on turns or tokens ends with no reward.")
     concurrency: int = option(64, "Episodes that each rank plays at once.", at_least=1)
     images: bool = option(False, "Environments send images, though no row has any.")
     tool_parser: str | None = option(None, "Reads the model's tool calls. Default: the one that fits its template.")

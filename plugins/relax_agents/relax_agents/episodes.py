@@ -49,7 +49,7 @@ def _finished(session: Session, outcome: Outcome, limit_reward: float | None) ->
     tips = forest.tips(context.end for context in contexts)
     samples, turns = flatten(tips)
     last = tips[-1]
-    stop = session.limit or ("length" if outcome.is_truncated or last.completion.stop == "length" else "stop")
+    stop = session.limit or ("length" if outcome.is_truncated else "stop")
 
     reward = outcome.reward
     if reward is None and (rewards := [context.reward for context in contexts if context.reward is not None]):

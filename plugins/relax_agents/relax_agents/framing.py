@@ -25,6 +25,7 @@ class Framing:
         self._tokenizer, self._stop_ids = job.model.tokenizer, job.stop_ids
         self._media = job.model.media if job.uses_media else None
         self._has_towers = job.model.media is not None
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))  # in characters
         self._following(Conversation([probes.ASKING, probes.ANSWERING, probes.ASKING]), 2)
         key = "agent.tool_parser"
         self.parser: ToolParser | None = job.build("tool_parser", parser, {}, key=key) if parser else self._choose(job)

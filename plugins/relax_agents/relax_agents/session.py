@@ -22,6 +22,9 @@ from relax_core.interfaces.engine import Completion, Request
 from relax_core.job import Job
 from relax_core.samples import Sample
 
+# More text than this is tokenised on a thread, so that it holds up no other episode.
+QUICK_CHARACTERS = 20_000
+
 
 class Refusal(Exception):
     """A request that cannot be honoured."""
@@ -100,7 +103,7 @@ class Session:
         self.base_url = ""  # of the gateway
         self.forest = Forest()
         self.clock = Clock(rules.seconds)
-        self.limit: str | None = None  # the one that refused the last request
+        self.limit: str | None = None  # the one that refused the last request, or cut its reply off
         self.fault: BaseException | None = None  # of the engine, which must stop the run whatever the agent makes of it
         self._open = 0
         self._repeats: Counter[int] = Counter()
@@ -143,16 +146,19 @@ class Session:
         message, is_malformed = framing.message(text, ask.tools if ask.may_call else None, request.seed)
         turn = Turn(place.parent, prompt, completion, ask.messages[place.known :], message, is_malformed, stop_text)
         self.forest.add(place, turn)
-        self.limit = "tokens" if completion.stop == "length" and turn.length == self.rules.context else None
+        self.limit = None if completion.stop == "stop" else "tokens" if turn.length == self.rules.context else "length"
         return turn
 
     async def _prompt(self, conversation: Conversation, place: Place) -> Sample:
         parent = place.parent
         arguments = conversation, place.known, int(parent.completion.ids[-1]) if parent else None
-        has_media = any(isinstance(message["content"], list) for message in conversation.messages[place.known :])
+        contents = [message["content"] for message in conversation.messages[place.known :]]
+        characters = sum(len(content) for content in contents if isinstance(content, str))
+        self._room_after(characters // self.rules.framing.longest_token)
+        is_slow = characters > QUICK_CHARACTERS or any(isinstance(content, list) for content in contents)
         try:
             context = self.rules.framing.context
-            new = await asyncio.to_thread(context, *arguments) if has_media else context(*arguments)
+            new = await asyncio.to_thread(context, *arguments) if is_slow else context(*arguments)
         except UserError as error:
             raise Refusal(str(error)) from error
         if not parent:
@@ -162,12 +168,7 @@ class Session:
         return Sample(ids, np.zeros(len(ids), bool), media=media)
 
     def _request(self, prompt: Sample, ask: Ask) -> Request:
-        order, job, context = self.order, self.rules.job, self.rules.context
-        if (room := context - len(prompt.ids)) < 1:
-            self.limit = "tokens"
-            # Frameworks look for either API's wording, and then shorten their history.
-            wording = f"prompt is too long: {len(prompt.ids)} tokens, and the maximum context length is {context}."
-            raise LimitReached(wording, "context_length_exceeded")
+        order, job, room = self.order, self.rules.job, self._room_after(len(prompt.ids))
         # By content, since the order in which an agent's parallel requests arrive is chance.
         content = xxhash.xxh3_64_intdigest(prompt.ids.tobytes(), order.seed)
         self._repeats[content] += 1
@@ -175,6 +176,14 @@ class Session:
         max_tokens = min(room, job.config.rollout.max_tokens, ask.max_tokens or room)
         settings = order.temperature, order.top_p, job.stop_ids, prompt.media
         return Request(prompt.ids, max_tokens, seed, *settings, conversation=(order.training, order.visit))
+
+    def _room_after(self, tokens: int) -> int:
+        if tokens >= (context := self.rules.context):
+            self.limit = "tokens"
+            # Frameworks look for either API's wording, and then shorten their history.
+            wording = f"prompt is too long: at least {tokens} tokens, and the maximum context length is {context}."
+            raise LimitReached(wording, "context_length_exceeded")
+        return context - tokens
 
     def _cut(self, completion: Completion, stop_text: str) -> Completion:
         """As if sampling had ended with the token that completes `stop_text`."""

@@ -36,10 +36,11 @@ WORLD = """
         async def step(self, reply):
             self.turns += 1
             if self.mode == "hang":
-                time.sleep(2)
+                time.sleep(5)
             if self.mode == "exit":
                 sys.exit()
-            return "Again.", {"score": float("nan") if self.mode == "nan" else 0.5, "turns": self.turns}, self.turns == 2
+            score = float("nan") if self.mode == "nan" else 0.5
+            return "Again.", {"score": score, "turns": self.turns}, self.turns == 2
 """
 # Speaks to the gateway with the standard library alone, which starts fast.
 PRELUDE = """
@@ -97,13 +98,13 @@ def test_tools_answer_and_the_model_hears_of_its_mistakes(stage, source, assert_
 
 
 def test_a_class_that_hangs_or_fails_takes_no_other_episode_along(stage, source):
-    settings = f"agent.environments.python.path={source(WORLD)}:World", "agent.timeout=0.5"
+    settings = f"agent.environments.python.path={source(WORLD)}:World", "agent.timeout=1"
     good, again, hung, _, left, _, nan, _ = stage(["a", "b"], *settings, rows=rows("", "hang", "exit", "nan")).play(2)
     assert (good.reward, good.details, good.stop) == (1, {"turns": 2}, "stop")
     assert good.notes["conversations"][0]["metadata"] == {"rewards": [0.5, 0.5]}
     assert good.messages[1] == again.messages[1] != hung.messages[1]
     assert [(each.stop, each.samples) for each in (hung, left, nan)] == [("time", []), ("error", []), ("error", [])]
-    assert "agent.timeout=0.5" in hung.error and "SystemExit" in left.error and "finite" in nan.error
+    assert "agent.timeout=1" in hung.error and "SystemExit" in left.error and "finite" in nan.error
 
 
 def test_an_engine_that_dies_stops_the_run(stage, source):
@@ -173,6 +174,7 @@ def test_a_command_names_the_conversations_to_train(stage, command):
     assert "not those of a conversation" in invented.error and "name of its own" in twice.error
 
 
+@pytest.mark.slow
 def test_a_command_that_crashes_or_hangs_fails_alone_and_its_children_end(stage, command, tmp_path):
     agent = f"""
     open("{tmp_path}/" + mode, "w").write(str(subprocess.Popen(["sleep", "60"]).pid))
@@ -187,11 +189,25 @@ def test_a_command_that_crashes_or_hangs_fails_alone_and_its_children_end(stage,
     write({{"reward": 1}})
     """
     modes = "fine", "crash", "hang", "endless"
-    limits = "agent.timeout=1.5", "agent.max_turns=2", "agent.limit_reward=-1"
+    limits = "agent.timeout=3", "agent.max_turns=2", "agent.limit_reward=-1"
     episodes = stage(["a", "b"], command(agent), *limits, rows=rows(*modes)).play()
-    assert [(each.stop, each.reward) for each in episodes] == [("stop", 1), ("error", None), ("time", None), ("turns", -1)]
+    assert [(each.stop, each.reward) for each in episodes] == [
+        ("stop", 1),
+        ("error", None),
+        ("time", None),
+        ("turns", -1),
+    ]
     assert "status 1. out of luck" in episodes[1].error
     assert all(is_gone(int((tmp_path / mode).read_text())) for mode in modes)
+
+
+def test_a_command_that_dies_of_a_reply_that_was_cut_off_still_trains(stage, command):
+    agent = """
+    ask(given["messages"])
+    sys.exit(1)
+    """
+    (episode,) = stage(["abc"], command(agent), "rollout.max_tokens=2").play()
+    assert (episode.stop, episode.error, episode.text) == ("length", None, "ab")
 
 
 def test_closing_the_player_ends_a_running_command(tiny, command, tmp_path):

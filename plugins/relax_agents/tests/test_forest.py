@@ -52,7 +52,9 @@ def test_a_history_that_is_serialised_again_and_loses_its_reasoning_goes_on(driv
 
     episode, stage = driven(agent, [CALL, "<think>so</think>3"])
     (sample,) = episode.samples
-    assert stage.job.model.tokenizer.decode(sample.ids[sample.trained]) == f"{CALL}<|im_end|><think>so</think>3<|im_end|>"
+    assert (
+        stage.job.model.tokenizer.decode(sample.ids[sample.trained]) == f"{CALL}<|im_end|><think>so</think>3<|im_end|>"
+    )
     assert_faithful(episode, stage.engine.log)
 
 
@@ -183,7 +185,11 @@ def test_a_published_template_gives_the_tokens_of_a_whole_rendering(
     tokenizer.add_special_tokens({"bos_token": "<|bos|>"})
     tokenizer.save_pretrained(model := shutil.copytree(tiny(vocab_size=300), tmp_path / "model"))
     function = {"name": "add", "arguments": {"a": 1.5, "b": "2"}}
-    calling = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, "type": "function", "function": function}]}
+    calling = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "a" * 9, "type": "function", "function": function}],
+    }
 
     def rendered(messages, open_reply):
         return ChatTemplate.of(tokenizer).render(Conversation(messages, TOOLS), open_reply=open_reply).text

@@ -145,6 +145,7 @@ def test_what_cannot_be_honoured_gets_the_apis_own_error(driven):
             ({"tool_choice": "required"}, "unsupported_parameter"),
             ({"response_format": {"type": "json_object"}}, "unsupported_parameter"),
             ({"messages": long}, "context_length_exceeded"),
+            ({"messages": [{"role": "user", "content": "x" * 5_000_000}]}, "context_length_exceeded"),
             ({"messages": [*HELLO, {"role": "assistant", "content": "So"}]}, "invalid_request"),
             ({"messages": [1]}, "invalid_request"),
             ({"messages": []}, "invalid_request"),
@@ -170,9 +171,10 @@ def test_what_cannot_be_honoured_gets_the_apis_own_error(driven):
 async def post(session, key=None, *, client=None, **options):
     options = options if "data" in options else {"json": {"messages": HELLO}} | options
     headers = {"Authorization": f"Bearer {session.key if key is None else key}"}
-    async with (client or aiohttp.ClientSession()) as client, client.post(
-        f"{session.base_url}/chat/completions", headers=headers, **options
-    ) as response:
+    async with (
+        client or aiohttp.ClientSession() as client,
+        client.post(f"{session.base_url}/chat/completions", headers=headers, **options) as response,
+    ):
         return response.status, await response.json()
 
 
@@ -211,6 +213,7 @@ def test_only_allowed_addresses_may_call_or_be_listened_on(driven):
         driven(agent, ["x"], "agent.gateway.allow=[127.0.0.1]", "agent.gateway.host=127.0.0.2")
 
 
+@pytest.mark.slow
 def test_concurrent_conversations_stay_apart_and_leave_nothing_behind(driven):
     async def agent(session):
         history = [{"role": "user", "content": f"#{session.order.member}#"}]

@@ -66,7 +66,9 @@ def test_a_branched_episode_weighs_as_one_and_its_tree_gives_the_plain_gradient(
     assign_advantages(trajectories, Registry().load("estimator", "dr_grpo")(), {}, job.ranks)
     loss = job.build("loss", "ppo", {"aggregation": aggregation, "importance": {"level": "none"}}, key="loss")
     job.config.optim.max_grad_norm = 1e9
-    metrics = PolicyUpdate(loss).backpropagate(job.backend.start(job, LogProbHead(VOCAB_SIZE)), [trajectories], job.ranks)
+    metrics = PolicyUpdate(loss).backpropagate(
+        job.backend.start(job, LogProbHead(VOCAB_SIZE)), [trajectories], job.ranks
+    )
 
     # One plain pass for each turn, from the engine's log.
     network, totals = AutoModelForCausalLM.from_pretrained(job.model_path), [0.0, 0.0]
@@ -75,7 +77,11 @@ def test_a_branched_episode_weighs_as_one_and_its_tree_gives_the_plain_gradient(
         logp = network(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[-len(done.ids) :]
         sampled = (t.completion.logprobs for t in trajectories)
         totals[[done.logprobs[0] in each for each in sampled].index(True)] += logp.sum()
-    weights = {"token-mean": (1 / 36, 1 / 36), "seq-mean-token-mean": (1 / 50, 1 / 22), "seq-mean-token-sum": (0.5, 0.5)}
+    weights = {
+        "token-mean": (1 / 36, 1 / 36),
+        "seq-mean-token-mean": (1 / 50, 1 / 22),
+        "seq-mean-token-sum": (0.5, 0.5),
+    }
     (0.5 * weights[aggregation][0] * totals[0] - 0.5 * weights[aggregation][1] * totals[1]).backward()
     expected = torch.cat([parameter.grad.flatten() for parameter in network.parameters()]).norm()
     assert metrics["grad_norm"] == pytest.approx(float(expected), rel=1e-4)
@@ -116,6 +122,11 @@ def test_a_run_repeats_and_resumes_exactly_whatever_the_timing(train, world, tmp
     assert main(["compare", str(first.folder), str(second.folder)]) == 0
 
 
+def test_episodes_are_sampled_with_the_trained_adapter(train, world):
+    last = train(world, "model.lora.rank=2", "optim.lr=0.1", "loss.kl_coef=0.01").metrics[-1]
+    assert last["logprob_gap"] < 1e-4 and last["kl"] > 0.01
+
+
 @pytest.mark.slow
 def test_episodes_train_with_a_critic_a_teacher_routed_experts_and_a_further_reward(train, world, tiny, source):
     reward = source("def turns(metadata): return len(metadata['episode']['turn_tokens'])")
@@ -132,7 +143,9 @@ def test_a_failed_episode_is_left_out_and_most_failing_stops_the_run(train, run_
         path = source(WORLD.replace("self.turns += 1", f"self.turns += 1; assert not {condition}, 'broke'"))
         return f"agent.environments.python.path={path}:World"
 
-    run = train(failing("(self.turns == 1 and ord(reply['content'][0]) % 4 == 0)"), "rollout.group_size=8", "run.steps=1")
+    run = train(
+        failing("(self.turns == 1 and ord(reply['content'][0]) % 4 == 0)"), "rollout.group_size=8", "run.steps=1"
+    )
     errors = [reply["error"] for reply in run.replies(1) if reply["reward"] is None]
     assert errors == ["AssertionError: broke"] * run.metrics[0]["reward/failed"] != []
     assert run.metrics[0]["stop/error"] == len(errors) / 16

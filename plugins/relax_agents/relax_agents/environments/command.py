@@ -52,7 +52,7 @@ class Command(Environment):
             folder = Path(name)
             (folder / "input.json").write_text(await asyncio.to_thread(_input, session))
             status = await self._run(session, folder)
-            # An agent may well die of the error that tells it of a limit.
+            # An agent may well die of a reply that is cut off, or of the error that tells it of a limit.
             if status and not session.limit:
                 raise AgentFailed(f"{self.run[0]} ended with status {status}. {_tail(folder / 'log')}")
             try:
