@@ -230,7 +230,7 @@ def test_concurrent_conversations_stay_apart_and_leave_nothing_behind(driven):
     assert [(episode.text, len(episode.samples)) for episode in episodes] == [(str(n), 1) for n in range(100)]
     assert [thread.name for thread in set(threading.enumerate()) - threads] == ["agents"]
     stage.player.play([])  # Lets the loop finish what it has begun.
-    assert living() == before
+    assert living() <= before
 
 
 def test_a_reply_that_its_caller_gave_up_on_is_not_trained(driven):

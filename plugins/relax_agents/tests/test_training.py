@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import sys
 from datetime import timedelta
 
@@ -122,8 +123,10 @@ def test_a_run_repeats_and_resumes_exactly_whatever_the_timing(train, world, tmp
     assert main(["compare", str(first.folder), str(second.folder)]) == 0
 
 
-def test_episodes_are_sampled_with_the_trained_adapter(train, world):
-    last = train(world, "model.lora.rank=2", "optim.lr=0.1", "loss.kl_coef=0.01").metrics[-1]
+def test_episodes_are_sampled_with_the_adapter_that_their_turns_rewards_train(train, world, source):
+    path = source("def each_turn(group): return [{None: episode[None]['rewards']} for episode in group]")
+    custom = "estimator.name=custom", f"estimator.function={path}:each_turn"
+    last = train(world, *custom, "model.lora.rank=2", "optim.lr=0.1", "loss.kl_coef=0.01").metrics[-1]
     assert last["logprob_gap"] < 1e-4 and last["kl"] > 0.01
 
 
@@ -151,6 +154,16 @@ def test_a_failed_episode_is_left_out_and_most_failing_stops_the_run(train, run_
     assert run.metrics[0]["stop/error"] == len(errors) / 16
     assert main(["train", *run_settings, failing("True")]) == 1
     assert "6 of 6 replies. AssertionError: broke" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_two_ranks_train_as_one(train, run_settings, world, tmp_path):
+    command = [sys.executable, "-m", "relax_core", "train", *run_settings, world, "run.ranks=2"]
+    subprocess.run(command, check=True, timeout=300)
+    one = train(world)
+    for ours, theirs in zip(one.metrics, one.lines(tmp_path / "run/metrics.jsonl"), strict=True):
+        for name in ("reward/mean", "episode/turns", "grad_norm"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3)
 
 
 @pytest.mark.long

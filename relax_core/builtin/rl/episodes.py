@@ -19,7 +19,11 @@ from relax_core.trajectory import Trajectory, Verdict, share_history
 class EpisodeSampler(GroupSampler):
     def __init__(self, job: Job, engine: Engine, scoring: Scoring, teachers: Teachers, agent: Agent) -> None:
         super().__init__(job, engine, scoring, teachers)
-        self._player = agent.start(job, engine)
+        try:
+            self._player = agent.start(job, engine)
+        except BaseException:
+            super().close()
+            raise
 
     def close(self) -> None:
         self._player.close()
