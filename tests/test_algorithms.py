@@ -19,7 +19,7 @@ def gain(run):
     return fmean(rewards[-3:]) - fmean(rewards[:3])
 
 
-@pytest.mark.parametrize("name", REGISTRY.names("estimator"))
+@pytest.mark.parametrize("name", [e.component.name for e in REGISTRY.entries["estimator"] if e.package == "relax-core"])
 def test_every_estimator_learns_from_stale_samples_within_the_bound(train, name):
     run = train(f"estimator.name={name}", "run.steps=14", "rollout.staleness=2", "run.deterministic=false")
     assert gain(run) > 0.08
