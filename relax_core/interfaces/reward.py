@@ -47,7 +47,9 @@ class Reward(ABC):
     # What it can score, among the values of `Task.makes`.
     reads: ClassVar[tuple[str, ...]] = ("text",)
 
-    limits = Limits()  # Set before `load`. It has no annotation, which would make it an option.
+    # Set before `load`. They have no annotations, which would make them options.
+    limits = Limits()
+    task_makes = "text"
 
     @property
     def batched(self) -> bool:

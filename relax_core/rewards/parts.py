@@ -95,6 +95,7 @@ class RewardParts:
                 f"{setting}: the reward {key} scores {' or '.join(reward.reads)}, but this task makes {made}."
             )
         try:
+            reward.task_makes = made
             reward.limits = Limits(self.settings.timeout or reward.default_timeout, self._job.config.run.steps or 1)
             if isinstance(reward, ModelReward):
                 reward.prepare(self._job, self.resources)

@@ -19,6 +19,12 @@ def test_kwargs_take_the_rest_and_the_constants(score, function, row):
     ]
 
 
+def test_in_a_text_run_image_is_a_name_like_any_other(score, function, row):
+    name = function("def f(response, image='python:3'): return image")
+    assert score(name, row(), "a") == ["python:3"]
+    assert score({"name": name, "kwargs": {"image": "node:26"}}, row(), "a") == ["node:26"]
+
+
 def test_async_calls_run_together_and_fail_alone(scoring, function, row, replies):
     name = function("""
         import asyncio
@@ -115,6 +121,7 @@ def test_a_package_in_the_working_folder(scoring, function, row, replies, tmp_pa
         ("def f(response, /): ...", {}, "positional-only"),
         ("def f(response, scale=1): ...", {"scal": 2}, "no parameter for kwargs.scal"),
         ("def f(response): ...", {"response": 2}, "would hide"),
+        ("def f(response, image): ...", {}, "'image' that cannot be filled"),
         ("def f(label): ...", {}, "row 1 has no label"),
         ("def f(solution_str, ground_truth): ...", {}, "row 1 has no label"),
         ("def f(completions, solution, **rest): ...", {}, "row 1 has no column 'solution'"),

@@ -67,6 +67,16 @@ def test_pickscore_is_clips_scaled_cosine(job_of, tmp_path):
     assert scores == pytest.approx((model.logit_scale.exp() * torch.cosine_similarity(words, seen)).tolist(), abs=1e-4)
 
 
+def test_a_function_gets_the_image_and_no_text(job_of, tmp_path):
+    (tmp_path / "own.py").write_text("def any(**given): return given\ndef text(response): ...\n")
+    reward = RewardParts(job_of(f"reward.name={tmp_path}/own.py:any"), []).rewards["any"]
+    assert reward.score(replies(Row("noise"), NOISE)) == [
+        {"prompt": "noise", "image": NOISE, "label": None, "metadata": {}}
+    ]
+    with pytest.raises(UserError, match="'response' that cannot be filled"):
+        RewardParts(job_of(f"reward.name={tmp_path}/own.py:text"), [])
+
+
 def test_a_server_gets_the_image_as_a_png(job_of):
     class Scorer(BaseHTTPRequestHandler):
         def do_POST(self):

@@ -68,7 +68,11 @@ RELAX = Convention(
     label="label",
 )
 
-IMAGES = Convention({**RELAX.arguments, "image": lambda call: call.reply.image}, marks=("image",), label="label")
+IMAGES = Convention(
+    {"image": lambda call: call.reply.image}
+    | {name: RELAX.arguments[name] for name in ("prompt", "label", "metadata")},
+    label="label",
+)
 
 VERL = Convention(
     {
@@ -99,4 +103,4 @@ TRL = Convention(
 
 
 def recognise(parameters: Collection[str]) -> Convention:
-    return next((convention for convention in (TRL, VERL, IMAGES) if set(convention.marks) & set(parameters)), RELAX)
+    return next((convention for convention in (TRL, VERL) if set(convention.marks) & set(parameters)), RELAX)

@@ -7,7 +7,7 @@ from inspect import Parameter
 from typing import Any
 
 from relax_core import UserError, option
-from relax_core.builtin.rewards.conventions import Call, recognise
+from relax_core.builtin.rewards.conventions import IMAGES, Call, recognise
 from relax_core.builtin.rewards.importing import import_function
 from relax_core.data.rows import Row
 from relax_core.errors import suggest
@@ -35,7 +35,7 @@ class Function(Reward):
         self._names = [p.name for p in parameters if p.kind in BY_NAME]
         self._required = [p.name for p in parameters if p.kind in BY_NAME and p.default is p.empty]
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._convention = recognise(self._names)
+        self._convention = IMAGES if self.task_makes == "images" else recognise(self._names)
         self._columns = [name for name in self._required if name not in {*self._convention.arguments, *self.kwargs}]
 
         if positional := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]:
