@@ -216,6 +216,8 @@ def _evaluate(parsed: argparse.Namespace) -> None:
         print(json.dumps(report.metrics, indent=2))
         if output:
             write_lines(output, "x", report.records)
+            if report.picture:
+                Path(f"{output}.png").write_bytes(report.picture)
 
 
 def _export(parsed: argparse.Namespace) -> None:

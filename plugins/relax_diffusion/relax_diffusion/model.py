@@ -13,7 +13,8 @@ import diffusers
 import numpy as np
 import torch
 import transformers
-from safetensors import safe_open
+from accelerate import init_empty_weights
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
@@ -73,12 +74,9 @@ class ImageModel(Model):
             for file in filter(Path.is_file, sorted(part.iterdir())):
                 target = folder / part.name / file.name
                 if part.name == TRANSFORMER and file in _weight_files(part):
-                    with safe_open(file, "pt") as base:
-                        names = base.offset_keys()
-                        tensors = {
-                            name: base.get_tensor(name) if name in untrained else weights[name] for name in names
-                        }
-                        save_tensors(tensors, target)
+                    base = load_file(file)
+                    trained = {name: weights[name] for name in base if name in weights and name not in untrained}
+                    save_tensors(base | trained, target)
                 elif part.name != TRANSFORMER or file.suffix == ".json":
                     shutil.copyfile(file, target)
         shutil.copyfile(self._pipeline / PIPELINE_INDEX, folder / PIPELINE_INDEX)
@@ -116,6 +114,8 @@ class ImageBridge(ModelBridge):
         return pipeline.scheduler.sigmas
 
     def inspect(self, path: str) -> ModelInfo:
+        if part_config(path, TRANSFORMER).get("quantization_config"):
+            raise UserError(f"model.path: {path} is quantised. Train from the unquantised checkpoint.")
         try:
             folder = pipeline_folder(path, TOKENIZER) / TOKENIZER
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -129,34 +129,37 @@ class ImageBridge(ModelBridge):
 
     def outline(self, path: str, classes: object = None) -> ImageModel:  # type: ignore[override]
         with torch.device("meta"):
-            network = getattr(diffusers, self.transformer_class).from_config(part_config(path, TRANSFORMER))
+            network = self._network(path)
         return self.model_class(network, Path(path))
 
     def load(self, path: str) -> ImageModel:  # type: ignore[override]
-        _hide_progress_bars()
+        """Each weight is mapped from its file, in its stored precision, which a checkpoint may mix."""
         try:
             folder = pipeline_folder(path)
-            with safe_open(_weight_files(folder / TRANSFORMER)[0], "pt") as file:
-                # Norms may be stored more exactly than the rest.
-                name = next(name for name in file.offset_keys() if len(file.get_slice(name).get_shape()) == 2)
-                dtype = file.get_slice(name)[:1].dtype
-            network, report = getattr(diffusers, self.transformer_class).from_pretrained(
-                folder / TRANSFORMER, dtype=dtype, use_safetensors=True, output_loading_info=True
-            )
+            with init_empty_weights(include_buffers=False):
+                network = self._network(path)
+            files = _weight_files(folder / TRANSFORMER)
+            weights = {name: weight for file in files for name, weight in load_file(file).items()}
+            missing = sorted(network.load_state_dict(weights, strict=False, assign=True).missing_keys)
         except Exception as error:
             raise UserError(f"model.path: the transformer of {path} does not load. {describe(error)}") from error
-        if missing := sorted(report["missing_keys"]):
+        if missing:
             raise UserError(f"model.path: {path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
         return self.model_class(network.eval(), folder)
 
     def load_pipeline(self, path: str, dtype: torch.dtype) -> Any:
         """All but the transformer, on the CPU."""
-        _hide_progress_bars()
+        if not sys.stderr.isatty():
+            diffusers.utils.logging.disable_progress_bar()
+            transformers.utils.logging.disable_progress_bar()
         loader = getattr(diffusers, self.pipeline_class)
         try:
             return loader.from_pretrained(pipeline_folder(path), transformer=None, dtype=dtype, use_safetensors=True)
         except Exception as error:
             raise UserError(f"model.path: the pipeline of {path} does not load. {describe(error)}") from error
+
+    def _network(self, path: str) -> nn.Module:
+        return getattr(diffusers, self.transformer_class).from_config(part_config(path, TRANSFORMER))
 
 
 def part_config(path: str, part: str) -> dict[str, Any]:
@@ -169,9 +172,3 @@ def part_config(path: str, part: str) -> dict[str, Any]:
 def _weight_files(folder: Path) -> list[Path]:
     """Without variants, such as NAME.fp16.safetensors."""
     return sorted(file for file in folder.glob("*.safetensors") if len(file.suffixes) == 1)
-
-
-def _hide_progress_bars() -> None:
-    if not sys.stderr.isatty():
-        diffusers.utils.logging.disable_progress_bar()
-        transformers.utils.logging.disable_progress_bar()

@@ -141,5 +141,7 @@ def _refuse_text_settings(config: Config) -> None:
     for name in TEXT_SECTIONS:
         if getattr(config, name):
             raise UserError(f"The section {name} is for language models. An image task has its settings under task.")
+    if config.data.system_prompt:
+        raise UserError("data.system_prompt is for language models. A pipeline has a template of its own.")
     if not (config.reward.get("name") or config.reward.get("parts")):
         raise UserError("reward.name is required: ocr, pickscore, compressibility, http or file.py:function.")

@@ -114,32 +114,42 @@ class ImageTrainer(Trainer):
 
     def state(self) -> State:
         """Of the batch that is ahead it holds the weights, from which a resumed run samples it again."""
-        values = {"version": self._version, "visited": self._order.visited}
+        values = {"version": self._version, "visited": self._order.visited, "copies": list(self._copies)}
         return State({MODEL_PART: self._policy.state(), **self._copies}, values)
 
     def restore(self, saved: SavedState) -> None:
         self._version, self._order.visited = saved.values["version"], saved.values["visited"]
         self._policy.restore(partial(saved.read, MODEL_PART))
         for part, tensors in self._copies.items():
-            saved.read(part, tensors)
+            if part in saved.values["copies"]:
+                saved.read(part, tensors)
+            else:  # The saved run had no staleness.
+                self._catch_up()
 
     def export(self, folder: Path) -> None:
         self._policy.export(folder)
 
     def _arrivals(self, step: int) -> Arrivals:
         """This rank's groups. With staleness, the next step's start now, from the weights that this one trains."""
-        count, newest = self._config.rollout.prompts_per_step, self._copies.get(AVERAGE) or self._policy.masters()
+        count = self._config.rollout.prompts_per_step
         visits = range(self._order.visited, self._order.visited + count)
         self._order.visited = visits.stop
         if (lagged := self._copies.get(LAGGED)) is None:
-            return self._submit(visits, step, newest, step - 1)
+            return self._submit(visits, step, self._newest, step - 1)
         arrivals = self._submit(visits, step, lagged, max(step - 2, 0)) if self._ahead is None else self._ahead
-        with self._sampler.engine.paused():  # The engine may be reading these very tensors.
-            for name, tensor in lagged.items():
-                tensor.copy_(newest[name].detach())
+        self._catch_up()
         following = range(visits.stop, visits.stop + count)
         self._ahead = self._submit(following, step + 1, lagged, step - 1) if step < self._config.steps else None
         return arrivals
+
+    @property
+    def _newest(self) -> Mapping[str, Tensor]:
+        return self._copies.get(AVERAGE) or self._policy.masters()
+
+    def _catch_up(self) -> None:
+        with self._sampler.engine.paused():  # The engine may be reading these very tensors.
+            for name, tensor in self._newest.items():
+                self._copies[LAGGED][name].copy_(tensor.detach())
 
     def _submit(self, visits: range, step: int, masters: Mapping[str, Tensor], version: int) -> Arrivals:
         with self._sampler.engine.paused():

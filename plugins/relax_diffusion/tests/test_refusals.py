@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -36,6 +37,7 @@ def check(settings, capsys, monkeypatch):
         ("engine.name=image_sglang", "Set task.same_latent=false"),
         ("engine.name=image_sglang task.name=nft", "cannot serve task.name=nft"),
         ("loss.name=ppo", "for language models"),
+        ("data.system_prompt=paint", "data.system_prompt is for language models"),
         ("estimator.name=gae", "needs a critic"),
         ("rollout.group_size=1", "at least 2"),
         ("rollout.staleness=2", "at most 1"),
@@ -57,6 +59,12 @@ def test_text_and_image_components_do_not_mix(check, checkpoint, tmp_path, capsy
     ]:
         assert main(["check", data, *overrides]) == 2
         assert words in capsys.readouterr().err
+
+
+def test_a_quantised_transformer_is_refused(check, checkpoint, tmp_path):
+    config = shutil.copytree(checkpoint(), tmp_path / "model") / "transformer" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
+    assert "is quantised" in check(f"model.path={tmp_path}/model")
 
 
 def test_long_prompts_are_left_out_and_counted(check, tmp_path):

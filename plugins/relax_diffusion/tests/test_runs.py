@@ -7,6 +7,7 @@ from diffusers import DiffusionPipeline
 from peft import PeftModel
 from PIL import Image
 from relax_diffusion.sampler import Sampler
+from safetensors.torch import load_file, save_file
 
 from relax_core.cli import main
 from relax_core.storage import runs
@@ -93,6 +94,42 @@ def test_diffusers_loads_every_export_and_paints_the_last_grid(
         assert_paints_it(pipeline)
 
 
+@pytest.mark.parametrize("spare", [{}, {"unused.weight": torch.ones(2)}], ids=["whole", "with a spare tensor"])
+def test_an_export_keeps_each_tensor_in_its_stored_precision(checkpoint, train, tmp_path, spare):
+    file = "transformer/diffusion_pytorch_model.safetensors"
+    base = shutil.copytree(checkpoint("krea2"), tmp_path / "base")
+    stored = spare | {
+        name: weight.bfloat16() if name.startswith("transformer_blocks") else weight.clone()
+        for name, weight in load_file(base / file).items()
+    }
+    save_file(stored, base / file)
+    run = train(f"model.path={base}", LORA, "model.dtype=bfloat16", "run.steps=1", "rollout.prompts_per_step=1")
+    exported = load_file(run.folder / "model" / file)
+    assert {name: weight.dtype for name, weight in exported.items()} == {n: w.dtype for n, w in stored.items()}
+    assert torch.equal(exported["img_in.weight"], stored["img_in.weight"])
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_staleness_turned_on(train):
+    first = train(*NFT, "run.steps=1")
+    expected = train(*NFT, "run.steps=2").series("reward/mean")
+    later = train(
+        *NFT, "run.steps=2", "rollout.staleness=1", "checkpoint.accept=[rollout.staleness]", folder=first.folder
+    )
+    assert later.series("reward/mean") == expected
+
+
+@pytest.mark.parametrize(("recomputes", "tokens"), [(False, 512), (True, 1024)])
+def test_a_micro_batch_is_sized_once_the_sampler_has_its_memory(job_of, monkeypatch, recomputes, tokens):
+    job = job_of(f"backend.activation_checkpointing={recomputes}")
+    trainer = job.task.prepare(job)
+    with trainer.started():
+        # Room for 768 tokens that are kept in both blocks, at a width of 32.
+        monkeypatch.setattr("relax_core.modeling.placement.free_gpu_bytes", lambda: 768 * 64 * 32 * 2 / 0.35)
+        job.on_gpu = True
+        assert trainer._policy.budget == tokens
+
+
 def test_eval_repeats_a_runs_last_evaluation_with_every_reward(settings, tmp_path, capsys):
     parts = [f"reward.parts.red.name={tmp_path}/reward.py:red", "reward.parts.compressibility.weight=2"]
     others = [setting for setting in settings if not setting.startswith("reward.name")]
@@ -101,8 +138,9 @@ def test_eval_repeats_a_runs_last_evaluation_with_every_reward(settings, tmp_pat
     assert last["reward/mean"] == pytest.approx(last["reward/red"] + 2 * last["reward/compressibility"])
     assert Image.open(tmp_path / "run/rollouts/eval-000003.png").size == (4 * 24, 16)
     capsys.readouterr()
-    assert main(["eval", str(tmp_path / "run")]) == 0
+    assert main(["eval", str(tmp_path / "run"), "--predictions", str(tmp_path / "rows.jsonl")]) == 0
     assert json.loads(capsys.readouterr().out)["reward/mean"] == last["reward/mean"]
+    assert (tmp_path / "rows.jsonl.png").read_bytes() == (tmp_path / "run/rollouts/eval-000003.png").read_bytes()
 
 
 def test_images_whose_reward_fails_are_left_out_and_equal_rewards_skip_the_model(train, tmp_path):

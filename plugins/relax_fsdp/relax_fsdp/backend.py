@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -294,8 +294,15 @@ class FsdpWorkload[Work: SizedWork](Training[Work, Work], WorkloadBackend[Work])
         self._workload = workload
         self._given: dict[Tensor, Tensor] = {}
         super().__init__(settings, job, Job.load_model, reference)
-        usual_bytes = USUAL_ACTIVATION_BYTES * self._model.hidden_size * len(self._model.blocks())
-        self.budget = settings.micro_batch_tokens or (fitting_tokens(usual_bytes) if job.on_gpu else CPU_TOKENS)
+
+    @cached_property
+    def budget(self) -> int:  # type: ignore[override]
+        """Settled at its first use, by when an engine on this GPU holds its weights."""
+        settings, blocks = self._settings, len(self._model.blocks())
+        recomputing = USUAL_ACTIVATION_BYTES + self._job.dtype.itemsize * blocks  # one block, and each one's input
+        held = recomputing if settings.activation_checkpointing else USUAL_ACTIVATION_BYTES * blocks
+        fitting = fitting_tokens(held * self._model.hidden_size) if self._job.on_gpu else CPU_TOKENS
+        return settings.micro_batch_tokens or fitting
 
     def masters(self) -> dict[str, Tensor]:
         return self._masters

@@ -27,8 +27,6 @@ rollout:
 optim:
   lr: 3e-4
   minibatches: 2
-engine:
-  offload: true
 backend:
   activation_checkpointing: true
 eval:
