@@ -1,9 +1,10 @@
 """Time a whole FlowGRPO step of Qwen-Image, with fewer blocks, in Relax and in a plain diffusers and peft loop.
 
-python time_diffusion.py DIR relax|plain [--blocks 8] [--heads 24] [--pixels 512] [--steps 2] [key=value ...]
+python time_diffusion.py DIR relax|plain [--blocks 8] [--heads 24] [--pixels 512] [--steps 5] [key=value ...]
 
-The first call writes random weights to DIR. Both trainers follow the plugin's recipe, with the same prompts, windows
-and reward, and print a line of JSON. The text encoder is tiny. At 24 heads the rest has its real width.
+The first call writes random weights to DIR. Both trainers take one GPU's share of the plugin's recipe, with the same
+prompts, windows and JPEG reward, and print a line of JSON. The text encoder is tiny. At 24 heads the rest has its real
+width. `window_start` is the mean over the timed groups: the later, the more steps a group shares.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import io
 import json
 import time
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from diffusers import AutoencoderKLQwenImage, QwenImagePipeline
@@ -45,13 +47,15 @@ def relax_steps(job):
 
 
 class Plain:
-    """Batched, with no activation checkpointing, and with no padding or mask, all of which favours it."""
+    """Batched, with no padding or mask, and with the sampler's log-probs as the old ones, all of which favours it."""
 
     def __init__(self, job):
         self.job, self.task, self.grid, lora = job, job.task, job.task.grid(job), job.config.model.lora
         self.pipeline = QwenImagePipeline.from_pretrained(job.model_path, dtype=job.dtype).to(job.device)
         self.network = self.pipeline.transformer.requires_grad_(False)
         self.network.add_adapter(LoraConfig(r=lora.rank, lora_alpha=lora.scaled_alpha, target_modules=lora.targets))
+        if job.backend.activation_checkpointing:
+            self.network.enable_gradient_checkpointing()
         self.weights = [weight for weight in self.network.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, job.config.optim.lr, fused=True)
         if not job.on_gpu:
@@ -94,16 +98,22 @@ class Plain:
         return texts, moves, x.new_tensor(rewards)
 
     def step(self, requests):
+        groups, count = [self.sample(request) for request in requests], self.job.config.optim.minibatches
+        std = torch.cat([rewards for *_, rewards in groups]).std()
+        gaps = [self.update(groups[index::count], std) for index in range(count)]
+        return gaps[0]  # Later ones also have the earlier updates in them.
+
+    def update(self, groups, std):
         gaps = []
-        for texts, moves, rewards in [self.sample(request) for request in requests]:
-            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+        for texts, moves, rewards in groups:
+            advantages = (rewards - rewards.mean()) / (std + 1e-6)
             for step, *rows in moves:
                 batches = (values.split(PLAIN_BATCH) for values in (*rows, advantages))
                 for x, x_next, old_logp, advantage in zip(*batches, strict=True):
                     transition = self.transition(step)
                     logp = transition.logp(transition.mean(x, self.velocity(x, step, texts)), x_next)
                     terms = clipped_terms(logp, old_logp, advantage, clip=self.task.clip, adv_clip=self.task.adv_clip)
-                    (terms.sum() / (len(requests) * len(moves) * len(rewards))).backward()
+                    (terms.sum() / (len(groups) * len(moves) * len(rewards))).backward()
                     gaps.append((logp.detach() - old_logp).abs())
         torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
         self.optimizer.step()
@@ -122,7 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("trainer", choices=("relax", "plain"))
-    for name, default in {"blocks": 8, "heads": 24, "pixels": 512, "steps": 2}.items():
+    for name, default in {"blocks": 8, "heads": 24, "pixels": 512, "steps": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments, overrides = parser.parse_known_args()
     folder = arguments.folder / f"{arguments.blocks}x{arguments.heads}"
@@ -131,8 +141,7 @@ def main():
     settings = {
         "model.path": folder, "data.path": folder / "prompts.txt", "data.order": "file", "eval.holdout": 0,
         "task.height": arguments.pixels, "task.width": arguments.pixels, "reward.name": "compressibility",
-        "rollout.prompts_per_step": 2, "optim.minibatches": 1, "estimator.name": "grpo", "engine.offload": False,
-        "backend.activation_checkpointing": False, "run.steps": arguments.steps + 1,
+        "rollout.prompts_per_step": 4, "run.ranks": 1, "run.steps": arguments.steps + 1,
     }  # fmt: skip
     job = Job(load_config(RECIPE, [*(f"{key}={value}" for key, value in settings.items()), *overrides]))
     times, gaps = [], []
@@ -145,6 +154,10 @@ def main():
     seconds, cpu_seconds = (last - first for first, last in zip(times[0], times[-1], strict=True))
     images = arguments.steps * job.config.rollout.prompts_per_step * job.config.rollout.group_size
     figures = {"images_per_s": images / seconds, "images_per_cpu_s": images / cpu_seconds, "logprob_gap": max(gaps)}
+    count, row = job.config.rollout.prompts_per_step, PromptRows.read(job.config).all()[0]
+    visits = [(visit, row) for visit in range(count, job.config.steps * count)]
+    orders = job.task.training_orders(job, job.task.grid(job), visits)
+    figures["window_start"] = fmean(order.request.window_start for order in orders)
     if job.on_gpu:
         figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
     print(json.dumps({"trainer": arguments.trainer} | {name: float(f"{value:.4g}") for name, value in figures.items()}))
