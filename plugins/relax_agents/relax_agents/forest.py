@@ -55,20 +55,21 @@ class Place(NamedTuple):
 class Forest:
     def __init__(self) -> None:
         self.turns: list[Turn] = []
-        self._replies: dict[tuple[Turn | None, bytes], list[Turn]] = {}
+        self._replies: dict[tuple[Turn | None, bytes], list[Turn]] = {}  # newest first
 
     def locate(self, conversation: Conversation) -> Place:
-        """Reads each message once."""
-        parent, known = None, 0
+        """Reads each message once. Replies that read alike are all followed, until a later one tells them apart."""
+        parents: Sequence[Turn | None] = [None]
+        known = 0
         heard = xxhash.xxh3_128(_canonical([conversation.tools or None, conversation.template_kwargs]))
         for count, message in enumerate(conversation.messages, 1):
-            replies = self._replies.get((parent, heard.digest()), []) if message["role"] == "assistant" else []
-            if turn := _which(replies, message):
-                parent, known = turn, count
+            replies = (turn for parent in parents for turn in self._replies.get((parent, heard.digest()), ()))
+            if message["role"] == "assistant" and (alike := _alike(replies, message)):
+                parents, known = alike, count
                 heard.reset()
             else:
                 heard.update(_canonical([*_said(message), message.get("reasoning_content"), message.get("name")]))
-        return Place(parent, known, heard.digest())
+        return Place(parents[0], known, heard.digest())
 
     def add(self, place: Place, turn: Turn) -> None:
         if (experts := turn.completion.experts) is not None:
@@ -78,7 +79,7 @@ class Forest:
             own = experts[turn.parent.length - 1 if turn.parent else 0 :].copy()
             turn.completion = replace(turn.completion, experts=own)
         self.turns.append(turn)
-        self._replies.setdefault((place.parent, place.digest), []).append(turn)
+        self._replies.setdefault((place.parent, place.digest), []).insert(0, turn)
 
     def tips(self, ends: Iterable[Turn]) -> list[Turn]:
         """Those of `ends` that no other goes on from, oldest first."""
@@ -106,17 +107,15 @@ def flatten(tips: Sequence[Turn]) -> tuple[list[Sample], list[Turn]]:
     return samples, list(seen)
 
 
-def _which(replies: list[Turn], message: Message) -> Turn | None:
-    """A client may drop a reply's reasoning and rename its calls. Where it keeps them, they tell twins apart."""
-    if not replies:
-        return None
+def _alike(replies: Iterable[Turn], message: Message) -> list[Turn]:
+    """The likeliest first. A client may drop a reply's reasoning and rename its calls, or keep them as clues."""
     said, reasoning = _canonical(_said(message)), message.get("reasoning_content", "").strip()
     alike = [
         turn
-        for turn in reversed(replies)
+        for turn in replies
         if _canonical(_said(turn.message)) == said and reasoning in ("", turn.message.get("reasoning_content"))
     ]
-    return max(alike, key=lambda turn: _call_ids(turn.message) == _call_ids(message), default=None)
+    return sorted(alike, key=lambda turn: _call_ids(turn.message) != _call_ids(message))
 
 
 def _call_ids(message: Message) -> list[str | None]:

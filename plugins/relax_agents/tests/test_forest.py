@@ -83,6 +83,17 @@ def test_replies_that_read_alike_are_told_apart_by_their_calls(driven):
     assert len({request.seed for request, _ in stage.engine.log}) == 4
 
 
+def test_a_conversation_goes_on_after_another_began_with_the_same_reply(driven):
+    async def agent(session):
+        first = await session.ask(Ask([user("a")]))
+        history = [user("a"), first.message, user("b")]
+        second = await session.ask(Ask(history))
+        assert (await session.ask(Ask([user("a")]))).message == first.message
+        assert (await session.ask(Ask([*history, second.message, user("c")]))).parent is second
+
+    driven(agent, ["one", "two", "three"])
+
+
 def test_a_seed_does_not_depend_on_the_order_of_arrival(driven):
     def seeds(texts):
         async def agent(session):
