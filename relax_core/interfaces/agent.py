@@ -42,6 +42,7 @@ class Episode:
     completion: Completion
     stop: str  # why it ended
     text: str = ""  # the final answer, which the config's rewards score
+    text_ids: list[int] = field(default_factory=list)  # of that answer
     reward: float | None = None
     details: dict[str, float] = field(default_factory=dict)  # logged beside the reward
     error: str | None = None  # leaves it out; an episode with no samples has one

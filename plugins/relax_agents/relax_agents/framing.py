@@ -13,6 +13,7 @@ from relax_core.data.conversation import Conversation, Message
 from relax_core.data.templating import probes
 from relax_core.data.templating.template import ChatTemplate
 from relax_core.data.templating.tokens import token_ids
+from relax_core.interfaces.engine import Completion
 from relax_core.job import Job
 from relax_core.samples import Ids, Sample
 
@@ -44,6 +45,11 @@ class Framing:
 
     def text(self, ids: Ids) -> str:
         return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def answer(self, completion: Completion) -> str:
+        """As rewards read a single reply: with its reasoning."""
+        ids = completion.ids[: -1 if completion.ids[-1] in self._stop_ids else None]
+        return self._tokenizer.decode(ids.tolist(), skip_special_tokens=True)
 
     def message(self, text: str, tools: list[dict[str, Any]] | None, seed: int) -> tuple[Message, bool]:
         """The reply, and whether it holds a malformed call."""

@@ -55,6 +55,7 @@ def test_a_history_that_is_serialised_again_and_loses_its_reasoning_goes_on(driv
     assert (
         stage.job.model.tokenizer.decode(sample.ids[sample.trained]) == f"{CALL}<|im_end|><think>so</think>3<|im_end|>"
     )
+    assert episode.text == "<think>so</think>3"  # Rewards such as deepscaler look for the tag.
     assert_faithful(episode, stage.engine.log)
 
 

@@ -126,7 +126,9 @@ def test_a_run_repeats_and_resumes_exactly_whatever_the_timing(train, world, tmp
 def test_episodes_are_sampled_with_the_adapter_that_their_turns_rewards_train(train, world, source):
     path = source("def each_turn(group): return [{None: episode[None]['rewards']} for episode in group]")
     custom = "estimator.name=custom", f"estimator.function={path}:each_turn"
-    last = train(world, *custom, "model.lora.rank=2", "optim.lr=0.1", "loss.kl_coef=0.01").metrics[-1]
+    others = "model.lora.rank=2", "optim.lr=0.1", "loss.kl_coef=0.01", "reward.name=overlong"
+    last = train(world, *custom, *others).metrics[-1]
+    assert last["episode/turns"] > 1 and last["reward/overlong"] >= -1  # It measures one reply against its limit.
     assert last["logprob_gap"] < 1e-4 and last["kl"] > 0.01
 
 

@@ -54,7 +54,7 @@ class EpisodeSampler(GroupSampler):
 
     def _final_reply(self, row: Row, episode: Episode, step: int) -> Reply:
         about = episode.notes | {"stop": episode.stop, "messages": episode.messages}
-        ids, truncated = episode.completion.ids.tolist(), episode.completion.stop == "length"
+        ids, truncated = episode.text_ids, episode.completion.stop == "length"
         row = replace(row, metadata=row.metadata | {"episode": about})
         return Reply(row, episode.text, ids, truncated, self._job.config.rollout.max_tokens, step)
 
