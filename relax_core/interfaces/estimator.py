@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -51,6 +52,7 @@ class Outcomes:
 class Estimate:
     advantages: Tensor  # [samples], or [samples, steps]
     returns: Tensor | None = None  # [samples, steps]: what the critic learns to predict
+    dropped: Collection[int] = ()  # groups that RL leaves out of the loss and its divisor
 
 
 @dataclass
@@ -60,6 +62,9 @@ class AdvantageEstimator(ABC):
 
     # True to have a critic trained on `returns`, and its predictions in `values`.
     needs_critic: ClassVar[bool] = False
+
+    # True if it reads `notes`, which only an agent's episodes have.
+    needs_agent: ClassVar[bool] = False
 
     # The smallest group that gives this estimator a signal.
     min_group_size: ClassVar[int] = 1

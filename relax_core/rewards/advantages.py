@@ -1,6 +1,6 @@
 """Hands scored trajectories to the estimator, and writes its answer into their samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -45,12 +45,15 @@ class _Summary(NamedTuple):
 
 def assign_advantages(
     trajectories: Sequence[Scored], estimator: AdvantageEstimator, weights: Mapping[str, float], ranks: Ranks
-) -> None:
-    """Set the signals "advantage" and, for a critic, "return". Unless the estimator is per group, all ranks call."""
+) -> Collection[int]:
+    """Set the signals "advantage" and, for a critic, "return". Returns the groups that the estimator drops.
+
+    Unless the estimator is per group, all ranks call.
+    """
     summaries = list(map(_summary, trajectories))
     summaries = sorted(summaries if estimator.per_group else ranks.gather(summaries), key=lambda summary: summary[:2])
     if not summaries:
-        return
+        return ()
     outcomes = _outcomes(summaries, weights)
     estimate = estimator.estimate(outcomes)
     signals = {"advantage": estimate.advantages} | ({"return": estimate.returns} if estimator.needs_critic else {})
@@ -61,6 +64,7 @@ def assign_advantages(
             row = table[row_of[trajectory.group, trajectory.member]]
             for sample in trajectory.samples:
                 sample.signals[name], row = row[: sample.steps].copy(), row[sample.steps :]
+    return estimate.dropped
 
 
 def _summary(trajectory: Scored) -> _Summary:

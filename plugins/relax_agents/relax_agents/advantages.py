@@ -19,6 +19,7 @@ from relax_core.interfaces.estimator import AdvantageEstimator, Estimate, Outcom
 @dataclass
 class Custom(AdvantageEstimator):
     per_group = True
+    needs_agent = True
 
     function: str = option("???", "file.py:function, from a group's [{name: metadata}] to [{name: advantage}].")
 
@@ -29,13 +30,13 @@ class Custom(AdvantageEstimator):
             raise UserError(f"estimator.function: {error}") from error
 
     def estimate(self, outcomes: Outcomes) -> Estimate:
-        if not all(outcomes.notes):
-            raise UserError("estimator.name=custom reads an agent's episodes. Set agent.environments.")
         table = torch.zeros(outcomes.mask.shape, dtype=torch.float64)
-        for group in outcomes.groups.unique():
+        dropped = []
+        for group in outcomes.groups.unique().tolist():
             rows = (outcomes.groups == group).nonzero().flatten().tolist()
             answer = self._call([_described(outcomes.notes[row], float(outcomes.rewards[row])) for row in rows])
             if answer is None:
+                dropped.append(group)
                 continue
             if not isinstance(answer, list | tuple) or len(answer) != len(rows):
                 raise self._error(f"a list of {len(rows)}, one for each episode", answer)
@@ -43,7 +44,7 @@ class Custom(AdvantageEstimator):
                 notes = outcomes.notes[row]
                 steps = np.repeat(self._turns(notes, given), notes["turn_tokens"])
                 table[row, : len(steps)] = torch.from_numpy(steps)
-        return Estimate(table)
+        return Estimate(table, dropped=dropped)
 
     def _call(self, episodes: list[dict[str | None, Any]]) -> Any:
         try:

@@ -98,13 +98,26 @@ def test_a_custom_advantage_is_for_a_conversation_or_for_each_turn(branching, so
     trajectories, _ = branching
     answer = "[{'0': 3, '1': [6, -1], '2': episodes[0]['2']['reward'] - 1}, {None: [episodes[1][None]['turns'], 5]}]"
     assert advantages(trajectories, source, answer) == [[3] * 4 + [3] * 7 + [-1] * 7 + [0] * 7, [2] * 4 + [5] * 7]
-    assert advantages(trajectories, source, "None") == [[0] * 25, [0] * 11]
     for wrong in ("True", "float('nan')", "[1]", "[1, False]", "'12'", "None"):
         with pytest.raises(RunError, match="a finite number for None, or one for each of its 2 turns"):
             advantages(trajectories, source, f"[dict.fromkeys('012', 1), {{None: {wrong}}}]")
     for wrong, message in [("[{}]", "a list of 2"), ("[{}, {}]", "the keys"), ("1 / 0", "ZeroDivisionError")]:
         with pytest.raises(RunError, match=message):
             advantages(trajectories, source, wrong)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_group_with_no_advantage_leaves_the_loss_and_its_divisor(train, world, source, overlap):
+    path = source("answers = [None, [{None: 1}] * 3, None, None]\ndef f(group): return answers.pop(0)")
+    custom = "estimator.name=custom", f"estimator.function={path}:f", "loss.importance.level=none"
+    half, none = train(world, *custom, f"rollout.overlap={overlap}").metrics
+    assert (half["loss"], none["grad_norm"]) == (pytest.approx(-1), 0)
+
+
+def test_a_custom_advantage_without_an_agent_is_refused_at_once(run_settings, source, capsys):
+    settings = [setting for setting in run_settings if not setting.startswith("agent")]
+    assert main(["check", *settings, "estimator.name=custom", f"estimator.function={source('f = len')}:f"])
+    assert "Set agent.environments" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -103,6 +103,8 @@ class RlTrainer(Trainer):
         self._estimator: AdvantageEstimator = job.component("estimator", "grpo")
         self._loss: PolicyLoss = job.component("loss", "ppo")
         self._filter: GroupFilter | None = job.component("filter")
+        if self._estimator.needs_agent and not job.config.agent:
+            raise UserError(f"estimator.name={job.config.estimator['name']} reads episodes. Set agent.environments.")
         job.replays_routing = job.config.model.replay_routing and job.model.experts is not None
         self._backends = job.backend
         self._handover = Handover(job)
@@ -229,8 +231,8 @@ class RlTrainer(Trainer):
         for group in groups:
             self._sampled_at = time.perf_counter()
             seen.append(group)
-            assign_advantages(group.scored, self._estimator, self._rewards.weights, self._ranks)
-            yield group.scored
+            if group.visit not in assign_advantages(group.scored, self._estimator, self._rewards.weights, self._ranks):
+                yield group.scored
 
     def _all_at_once(self, groups: list[Group]) -> list[Minibatch]:
         scored = {group.visit: group.scored for group in sorted(groups, key=lambda group: group.visit) if group.scored}
@@ -242,7 +244,8 @@ class RlTrainer(Trainer):
                 for sample in (sample for group in samples for sample in group):
                     sample.signals[f"old_{output}"] = next(predictions)
         trajectories = [trajectory for group in scored.values() for trajectory in group]
-        assign_advantages(trajectories, self._estimator, self._rewards.weights, self._ranks)
+        dropped = assign_advantages(trajectories, self._estimator, self._rewards.weights, self._ranks)
+        scored = {visit: group for visit, group in scored.items() if visit not in dropped}
 
         # Dealt over all ranks' groups, so that the number of ranks does not change a minibatch.
         visits = sorted(self._ranks.gather(list(scored)))
