@@ -10,6 +10,7 @@ import pytest
 from relax_agents.environments.command import GUARD
 
 from relax_core import RunError, UserError
+from relax_core.config_parser import dump_config
 from relax_core.data.rows import Row
 
 TOOLS = '''
@@ -146,16 +147,21 @@ def test_a_mistake_in_the_config_is_named(stage, source, setting, message):
 
 def test_a_command_gets_its_input_and_gives_its_reward(stage, command, assert_faithful, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "the user's own")
+    for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MASTER_PORT", "SEARCH_KEY", "MAX_TOKENS"):
+        monkeypatch.setenv(name, "swordfish")
     agent = """
     ask([*ask(given["messages"]), MORE])
     write({"reward": {"score": 2, "speed": 3}, "metadata": dict(os.environ)})
     """
-    played = stage(["a", "b"], command(agent), "data.system_prompt=Be.")
+    passed_on = "agent.environments.command.env.SEARCH_KEY=${oc.env:SEARCH_KEY}"
+    played = stage(["a", "b"], command(agent), "data.system_prompt=Be.", passed_on)
     (episode,) = played.play()
     seen = episode.notes["conversations"][0]["metadata"]
     assert (episode.reward, episode.details, episode.messages[0]["content"]) == (2, {"speed": 3}, "Be.")
     assert (seen["RELAX_GROUP_ID"], seen["RELAX_ROLLOUT_MODE"]) == ("0", "train")
     assert seen["OPENAI_API_KEY"] == seen["RELAX_SESSION_ID"]
+    assert {name for name in seen if seen[name] == "swordfish"} == {"SEARCH_KEY", "MAX_TOKENS"}
+    assert "swordfish" not in dump_config(played.job.config)
     assert not os.path.exists(seen["RELAX_SESSION_IO_DIR"])
     assert_faithful(episode, played.engine.log)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,9 +20,12 @@ from relax_agents.gateway import chat
 from relax_agents.session import Session
 from relax_agents.values import read_reward, strict_json
 from relax_core import UserError, option
+from relax_core.rank_processes import RANK_VARIABLES
 
 MAX_OUTPUT_BYTES = 64 << 20
 LOG_TAIL_BYTES = 400
+# An agent may show its variables to the model, and so to the run's records.
+WITHHELD = re.compile("|".join([".*(KEY|TOKEN|SECRET|PASSWORD)", "RELAX_.*", *RANK_VARIABLES]), re.IGNORECASE)
 
 # Its input is a pipe from Relax. That closes even if Relax is killed, and the watcher then kills the group.
 GUARD = """
@@ -39,7 +43,7 @@ class Command(Environment):
     uses_gateway = True
 
     run: list[str] = option([], "The program and its arguments.")
-    env: dict[str, str] = option({}, "More environment variables.")
+    env: dict[str, str] = option({}, "More environment variables, and any secrets that it needs.")
 
     def prepare(self, setup: Setup) -> None:
         if not self.run:
@@ -92,7 +96,8 @@ class Command(Environment):
         # The official clients read these, so an agent needs no change, and the user's own keys are not spent.
         clients = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url, "no_proxy": direct, "NO_PROXY": direct}
         clients |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), key)
-        return os.environ | clients | self.env | own
+        inherited = {name: value for name, value in os.environ.items() if not WITHHELD.fullmatch(name)}
+        return inherited | clients | self.env | own
 
 
 def _input(session: Session) -> str:
