@@ -74,7 +74,7 @@ class Framing:
 
     def _text(self, conversation: Conversation, *, open_reply: bool = True) -> str:
         template = ChatTemplate.of(self._tokenizer, conversation.tools)
-        return template.render(conversation, open_reply=open_reply).text
+        return template.render(conversation, open_reply=open_reply, raw_results=True).text
 
     def _following(self, conversation: Conversation, known: int) -> list[int]:
         """From the token that closes message `known` on. The history before it is not rendered again."""

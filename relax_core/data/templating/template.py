@@ -62,9 +62,17 @@ class ChatTemplate:
             self._needs_parts = self._prints(QUESTION, [say("user", fallbacks.as_parts(QUESTION))])
 
     def render(
-        self, conversation: Conversation, *, open_reply: bool = False, delimiters: Sequence[str] = ()
+        self,
+        conversation: Conversation,
+        *,
+        open_reply: bool = False,
+        delimiters: Sequence[str] = (),
+        raw_results: bool = False,
     ) -> Rendering:
-        """`delimiters` are quoted in the messages besides the template's own tokens."""
+        """`delimiters` are quoted in the messages besides the template's own tokens.
+
+        With `raw_results`, tools' results also quote the tags that a dataset may mean, such as </tool_response>.
+        """
         if not conversation.messages:
             raise UserError("The conversation has no messages.")
         options = conversation.template_kwargs
@@ -79,7 +87,8 @@ class ChatTemplate:
                 if marks.trace_reasoning(message, index):
                     reasoners.add(index)
             else:
-                message = quote_prompt(message) | {"role": message["role"]}
+                quote = self._quote_result if raw_results and message["role"] == "tool" else quote_prompt
+                message = quote(message) | {"role": message["role"]}
             messages.append(message)
         tools = quote_prompt(conversation.tools)
         marked = self._apply(*self._fit(messages, tools), open_reply, options)
@@ -98,6 +107,10 @@ class ChatTemplate:
     @cached_property
     def added_tokens(self) -> dict[str, int]:
         return {text: token for text, token in self.tokenizer.get_added_vocab().items() if len(text.strip()) > 1}
+
+    @cached_property
+    def _quote_result(self) -> Quoter:
+        return self._quoters(tuple(token for token in self.added_tokens if token in self._source))[0]
 
     def _plain_data(self, message: Message) -> Message:
         """Without what the template has no use for: `learn`, and the media's sources."""
