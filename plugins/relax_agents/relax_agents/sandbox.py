@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, Self
 
@@ -16,7 +17,11 @@ from relax_core import UserError
 # Programs and their libraries. Not all of /usr, under which images keep applications and their settings.
 PROGRAMS = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/etc/alternatives")
 MAX_OUTPUT_BYTES = 8192
-LIMITS = f"ulimit -v {4 << 20} -f {256 << 10} -c 0"  # In KiB: each process's memory, and each file's size.
+# Each process's memory and each file's size, in KiB, and the number of processes and threads.
+LIMITS = f"ulimit -v {4 << 20} -f {256 << 10} -c 0 -u 1024"
+# No quota can be set on a folder without privileges, so it is measured.
+MAX_FOLDER_BYTES = 1 << 30
+MEASURE_SECONDS = 0.5
 
 
 class Result(NamedTuple):
@@ -44,7 +49,12 @@ class Sandbox:
         self.close()
 
     def run(self, command: str, seconds: float = 30.0) -> Result:
-        return _run(require_sandbox(), self._folder.name, [command], seconds)
+        """Once the folder has grown too large, every command fails."""
+        if not self._is_full():
+            result = _run(require_sandbox(), self._folder.name, [command], seconds, must_stop=self._is_full)
+            if not self._is_full():
+                return result
+        return Result(1, f"[the folder holds more than {MAX_FOLDER_BYTES >> 20} MiB]")
 
     def write(self, name: str, text: str) -> None:
         """From inside, since a command may have left a link under that name."""
@@ -58,6 +68,14 @@ class Sandbox:
 
     def close(self) -> None:
         self._folder.cleanup()
+
+    def _is_full(self) -> bool:
+        size = 0
+        for parent, folders, files in os.walk(self._folder.name):
+            for name in folders + files:
+                with suppress(OSError):  # A running command may have removed it.
+                    size += max(os.lstat(f"{parent}/{name}").st_blocks * 512, 4096)
+        return size > MAX_FOLDER_BYTES
 
 
 def require_sandbox() -> str:
@@ -76,7 +94,14 @@ def _fault_of(program: str) -> str:
     return "" if result.status == 0 else str(result)
 
 
-def _run(program: str, folder: str, script: list[str], seconds: float, stdin: int = subprocess.DEVNULL) -> Result:
+def _run(
+    program: str,
+    folder: str,
+    script: list[str],
+    seconds: float,
+    stdin: int = subprocess.DEVNULL,
+    must_stop: Callable[[], bool] = lambda: False,
+) -> Result:
     python = [f"{sys.base_prefix}/{name}" for name in ("bin", "lib")]
     arguments = [
         program, "--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534", "--cap-drop", "ALL",
@@ -88,7 +113,8 @@ def _run(program: str, folder: str, script: list[str], seconds: float, stdin: in
     ]  # fmt: skip
     variables = {"PATH": f"{python[0]}:/usr/bin:/bin", "HOME": "/work", "LANG": "C.UTF-8", "PYTHONHASHSEED": "0"}
     variables["LD_LIBRARY_PATH"] = python[1]
-    output, deadline = bytearray(), time.monotonic() + seconds
+    output, status = bytearray(), None
+    deadline, due = time.monotonic() + seconds, time.monotonic() + MEASURE_SECONDS
     with (
         subprocess.Popen(
             arguments, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=variables
@@ -98,13 +124,17 @@ def _run(program: str, folder: str, script: list[str], seconds: float, stdin: in
         assert job.stdout
         selector.register(job.stdout, selectors.EVENT_READ)
         try:
-            while (left := deadline - time.monotonic()) > 0 and selector.select(left):
-                if not (chunk := os.read(job.stdout.fileno(), 1 << 16)):
-                    break
-                output += chunk[: MAX_OUTPUT_BYTES + 1 - len(output)]
-            status = job.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            status = None
+            # Bubblewrap holds the pipe, so it ends only when the command does.
+            while (now := time.monotonic()) < deadline:
+                if now >= due:
+                    if must_stop():
+                        break
+                    due = time.monotonic() + MEASURE_SECONDS
+                if selector.select(min(due, deadline) - now):
+                    if not (chunk := os.read(job.stdout.fileno(), 1 << 16)):
+                        status = job.wait()
+                        break
+                    output += chunk[: MAX_OUTPUT_BYTES + 1 - len(output)]
         finally:
             job.kill()
     text = output[:MAX_OUTPUT_BYTES].decode(errors="replace")

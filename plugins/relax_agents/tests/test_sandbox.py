@@ -49,6 +49,17 @@ def test_time_and_output_are_limited_and_no_process_stays(sandbox):
     assert not [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "61.25"]]
 
 
+def test_processes_and_the_folder_are_limited(sandbox, monkeypatch):
+    assert sandbox.run("ulimit -Hu").output == "1024\n"
+    assert sandbox.run("exec >&- 2>&-; sleep 20", 0.1).status is None
+    monkeypatch.setattr("relax_agents.sandbox.MAX_FOLDER_BYTES", 1 << 20)
+    monkeypatch.setattr("relax_agents.sandbox.MEASURE_SECONDS", 0.05)
+    began = time.monotonic()
+    full = sandbox.run("for name in a b; do head -c 600000 /dev/urandom > $name; done; sleep 20")
+    assert time.monotonic() - began < 20
+    assert full == sandbox.run("rm a b") == (1, "[the folder holds more than 1 MiB]")
+
+
 def test_without_bubblewrap_nothing_runs(stage, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match=r"agent\.environments\.sandbox: .* only under bubblewrap"):
