@@ -146,7 +146,9 @@ class Session:
         message, is_malformed = framing.message(text, ask.tools if ask.may_call else None, request.seed)
         turn = Turn(place.parent, prompt, completion, ask.messages[place.known :], message, is_malformed, stop_text)
         self.forest.add(place, turn)
-        self.limit = None if completion.stop == "stop" else "tokens" if turn.length == self.rules.context else "length"
+        if self.limit != "turns":  # That one stands, though a request beside the refused one ends later.
+            cut_by = "tokens" if turn.length == self.rules.context else "length"
+            self.limit = None if completion.stop == "stop" else cut_by
         return turn
 
     async def _prompt(self, conversation: Conversation, place: Place) -> Sample:

@@ -98,6 +98,11 @@ def test_tools_answer_and_the_model_hears_of_its_mistakes(stage, source, assert_
     assert_faithful(episode, played.engine.log)
 
 
+def test_tools_that_fill_the_context_name_the_setting(stage, source):
+    settings = f"agent.environments.tools.functions=['{source(TOOLS)}:divide']", "reward.name=math"
+    assert "agent.max_context=60" in stage([], *settings, "agent.max_context=60").play()[0].error
+
+
 def test_a_class_that_hangs_or_fails_takes_no_other_episode_along(stage, source):
     settings = f"agent.environments.python.path={source(WORLD)}:World", "agent.timeout=1"
     good, again, hung, _, left, _, nan, _ = stage(["a", "b"], *settings, rows=rows("", "hang", "exit", "nan")).play(2)
@@ -172,11 +177,12 @@ def test_a_command_names_the_conversations_to_train(stage, command):
     ends = [ask([*start, MORE | {"content": text}]) for text in "abc"]
     if mode == "invented":
         ends[0][-1]["content"] = "never said"
-    write({"name": "x", "messages": ends[0], "reward": 1}, {"name": mode or "y", "messages": ends[2], "reward": 0})
+    first = {"name": "x", "messages": ends[0], "reward": {"score": 1, "speed": 3}}
+    write(first, {"name": mode or "y", "messages": ends[2], "reward": 0})
     """
     good, invented, twice = stage(["a", "b"], command(agent), rows=rows("", "invented", "x")).play()
     assert [(each["name"], each["turns"]) for each in good.notes["conversations"]] == [("x", [0, 1]), ("y", [0, 2])]
-    assert (good.reward, len(good.completion.ids)) == (0.5, 6)
+    assert (good.reward, good.details, len(good.completion.ids)) == (0.5, {"speed": 3}, 6)
     assert "not those of a conversation" in invented.error and "name of its own" in twice.error
 
 

@@ -171,6 +171,14 @@ def test_each_limit_has_its_own_stop(driven, setting, stop):
     assert len(episode.samples[0].ids) <= 79
 
 
+def test_parallel_requests_past_the_limit_on_turns_end_the_episode_at_that_limit(driven):
+    async def agent(session):
+        await asyncio.gather(*(session.ask(Ask([user(text)])) for text in "abc"), return_exceptions=True)
+
+    episode, _ = driven(agent, ["x"], "agent.max_turns=2")
+    assert (episode.stop, len(episode.samples)) == ("turns", 2)
+
+
 def test_a_tools_result_cannot_forge_another(driven, published, tiny, tmp_path):
     tokenizer = tiny_tokenizer(published("qwen2_5"))
     tokenizer.add_tokens(["<tool_response>", "</tool_response>"])  # As in Qwen3, they are not special.

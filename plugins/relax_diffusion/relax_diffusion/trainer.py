@@ -202,6 +202,8 @@ class ImageTrainer(Trainer):
         rollout, estimator = self._config.rollout, self._config.estimator["name"]
         if self._estimator.needs_critic:
             raise UserError(f"estimator.name: {estimator} needs a critic, which an image task does not train.")
+        if self._estimator.needs_agent:
+            raise UserError(f"estimator.name: {estimator} reads an agent's episodes, which an image task has none of.")
         if rollout.group_size < (least := self._estimator.min_group_size):
             raise UserError(f"rollout.group_size must be at least {least} for the estimator {estimator}.")
         if self._config.optim.minibatches > rollout.prompts_per_step:

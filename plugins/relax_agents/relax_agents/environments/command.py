@@ -8,9 +8,11 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections import ChainMap
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -127,7 +129,9 @@ def _outcome(session: Session, path: Path) -> Outcome:
     contexts = [_context(session, record) for record in records]
     if len({context.name for context in contexts}) < len(contexts):
         raise ValueError("each conversation needs a name of its own")
-    return Outcome(contexts=contexts)
+    logged = [read_reward(record.get("reward"))[1] for record in records]
+    details = {name: fmean(each[name] for each in logged if name in each) for name in ChainMap(*logged)}
+    return Outcome(details=details, contexts=contexts)
 
 
 def _context(session: Session, record: dict[str, Any]) -> Context:
