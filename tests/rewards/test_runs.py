@@ -21,8 +21,9 @@ def test_failed_rewards_are_left_out_and_counted(train, function, monkeypatch):
     advantages = []
 
     def watched(trajectories, *rest):
-        assign_advantages(trajectories, *rest)
+        dropped = assign_advantages(trajectories, *rest)
         advantages.extend((t.verdict.reward, t.sample.signals["advantage"][0]) for t in trajectories)
+        return dropped
 
     monkeypatch.setattr("relax_core.builtin.rl.task.assign_advantages", watched)
     name = function(IN_TURN.format("[1, None, 0, float('nan')]"))

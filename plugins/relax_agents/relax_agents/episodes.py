@@ -36,9 +36,9 @@ async def play(session: Session, environment: Environment, limit_reward: float |
         if session.fault:
             raise session.fault
     if not session.forest.turns:
-        error = "The agent got no reply from the model."
-        error += f" Its prompt and tools fill agent.max_context={session.rules.context}." if session.limit else ""
-        return _failed(session, session.limit or "error", error)
+        why = "The agent got no reply from the model."
+        why += f" Its prompt and tools fill agent.max_context={session.rules.context}." if session.limit else ""
+        return _failed(session, session.limit or "error", why)
     return _finished(session, outcome, limit_reward)
 
 

@@ -93,3 +93,8 @@ def test_a_gated_model_says_how_to_get_access(check, monkeypatch, tmp_path):
             assert "Ask for access at https://huggingface.co/someone/gated" in check("model.path=someone/gated")
         finally:
             hub.shutdown()
+
+
+def test_an_estimator_for_agents_is_refused(check):
+    pytest.importorskip("relax_agents")
+    assert "reads an agent's episodes" in check("estimator.name=custom", "estimator.function=math:sqrt")
