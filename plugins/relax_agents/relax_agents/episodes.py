@@ -36,7 +36,9 @@ async def play(session: Session, environment: Environment, limit_reward: float |
         if session.fault:
             raise session.fault
     if not session.forest.turns:
-        return _failed(session, session.limit or "error", "The agent got no reply from the model.")
+        why = "The agent got no reply from the model."
+        why += f" Its prompt and tools fill agent.max_context={session.rules.context}." if session.limit else ""
+        return _failed(session, session.limit or "error", why)
     return _finished(session, outcome, limit_reward)
 
 
@@ -65,7 +67,8 @@ def _finished(session: Session, outcome: Outcome, limit_reward: float | None) ->
         samples,
         _joined(turns, stop),
         stop,
-        text=last.message["content"],
+        text=last.message["content"] if "tool_calls" in last.message else session.rules.framing.answer(last.completion),
+        text_ids=last.completion.ids.tolist(),
         reward=reward,
         details=outcome.details,
         metrics=_metrics(session, stop, len(samples)),

@@ -10,6 +10,7 @@ import pytest
 from relax_agents.environments.command import GUARD
 
 from relax_core import RunError, UserError
+from relax_core.config_parser import dump_config
 from relax_core.data.rows import Row
 
 TOOLS = '''
@@ -97,6 +98,11 @@ def test_tools_answer_and_the_model_hears_of_its_mistakes(stage, source, assert_
     assert_faithful(episode, played.engine.log)
 
 
+def test_tools_that_fill_the_context_name_the_setting(stage, source):
+    settings = f"agent.environments.tools.functions=['{source(TOOLS)}:divide']", "reward.name=math"
+    assert "agent.max_context=60" in stage([], *settings, "agent.max_context=60").play()[0].error
+
+
 def test_a_class_that_hangs_or_fails_takes_no_other_episode_along(stage, source):
     settings = f"agent.environments.python.path={source(WORLD)}:World", "agent.timeout=1"
     good, again, hung, _, left, _, nan, _ = stage(["a", "b"], *settings, rows=rows("", "hang", "exit", "nan")).play(2)
@@ -146,16 +152,21 @@ def test_a_mistake_in_the_config_is_named(stage, source, setting, message):
 
 def test_a_command_gets_its_input_and_gives_its_reward(stage, command, assert_faithful, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "the user's own")
+    for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "MASTER_PORT", "SEARCH_KEY", "MAX_TOKENS"):
+        monkeypatch.setenv(name, "swordfish")
     agent = """
     ask([*ask(given["messages"]), MORE])
     write({"reward": {"score": 2, "speed": 3}, "metadata": dict(os.environ)})
     """
-    played = stage(["a", "b"], command(agent), "data.system_prompt=Be.")
+    passed_on = "agent.environments.command.env.SEARCH_KEY=${oc.env:SEARCH_KEY}"
+    played = stage(["a", "b"], command(agent), "data.system_prompt=Be.", passed_on)
     (episode,) = played.play()
     seen = episode.notes["conversations"][0]["metadata"]
     assert (episode.reward, episode.details, episode.messages[0]["content"]) == (2, {"speed": 3}, "Be.")
     assert (seen["RELAX_GROUP_ID"], seen["RELAX_ROLLOUT_MODE"]) == ("0", "train")
     assert seen["OPENAI_API_KEY"] == seen["RELAX_SESSION_ID"]
+    assert {name for name in seen if seen[name] == "swordfish"} == {"SEARCH_KEY", "MAX_TOKENS"}
+    assert "swordfish" not in dump_config(played.job.config)
     assert not os.path.exists(seen["RELAX_SESSION_IO_DIR"])
     assert_faithful(episode, played.engine.log)
 
@@ -166,11 +177,12 @@ def test_a_command_names_the_conversations_to_train(stage, command):
     ends = [ask([*start, MORE | {"content": text}]) for text in "abc"]
     if mode == "invented":
         ends[0][-1]["content"] = "never said"
-    write({"name": "x", "messages": ends[0], "reward": 1}, {"name": mode or "y", "messages": ends[2], "reward": 0})
+    first = {"name": "x", "messages": ends[0], "reward": {"score": 1, "speed": 3}}
+    write(first, {"name": mode or "y", "messages": ends[2], "reward": 0})
     """
     good, invented, twice = stage(["a", "b"], command(agent), rows=rows("", "invented", "x")).play()
     assert [(each["name"], each["turns"]) for each in good.notes["conversations"]] == [("x", [0, 1]), ("y", [0, 2])]
-    assert (good.reward, len(good.completion.ids)) == (0.5, 6)
+    assert (good.reward, good.details, len(good.completion.ids)) == (0.5, {"speed": 3}, 6)
     assert "not those of a conversation" in invented.error and "name of its own" in twice.error
 
 
