@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tracemalloc
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from stat import S_ISREG
 
@@ -131,8 +132,9 @@ def test_a_table_is_small_when_pickled_and_serves_forked_workers(write, suffix):
     assert len(pickle.dumps(table)) < 2000
     batches = [range(start, 2000, 50) for start in range(8)]
     expected = [table.read(batch) for batch in batches]
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        assert pool.map(table.read, batches) == expected
+    # multiprocessing's Pool ends its workers by SIGTERM, which one that has inherited a handler can miss.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        assert list(pool.map(table.read, batches)) == expected
 
 
 def test_a_table_can_be_unpickled_in_an_unrelated_process(write):
