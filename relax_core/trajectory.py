@@ -23,6 +23,9 @@ class Verdict:
     kl: dict[str, float] = field(default_factory=dict)  # from its teacher, by name: the mean over its tokens
     notes: dict[str, Any] = field(default_factory=dict)  # an episode's
 
+    def record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value or name == "reward"}
+
 
 @dataclass
 class Trajectory:

@@ -56,10 +56,7 @@ class Group:
 
     def record(self) -> dict[str, Any]:
         row = self.order.row
-        replies = [
-            {name: value for name, value in vars(member.verdict).items() if value or name == "reward"}
-            for member in self.members
-        ]
+        replies = [member.verdict.record() for member in self.members]
         about = {"group": self.order.visit, "row": row.place, "source": row.source, "prompt": row.prompt}
         return about | {"label": row.label, "version": int(self.rollout.version), "replies": replies}
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from relax_core.job import Job
 from relax_core.rewards.advantages import assign_advantages
 from relax_core.rewards.parts import RewardParts
 from relax_core.rewards.scoring import Scoring
+from relax_core.updates import deal_groups, update_metrics
 from relax_diffusion.evaluation import evaluate, summarise
 from relax_diffusion.groups import Group, GroupSampler
 from relax_diffusion.prompts import PromptLimit
@@ -97,12 +97,8 @@ class ImageTrainer(Trainer):
             for name, master in self._policy.masters().items():
                 self._copies[AVERAGE][name].lerp_(master.detach(), 1 - decay)
 
-        names = dict.fromkeys(name for update in updates for name in update)
-        report.metrics |= {name: fmean(update[name] for update in updates if name in update) for name in names} | {
-            "lr": lr,
-            "updates/skipped": sum(not math.isfinite(update["grad_norm"]) for update in updates),
-            "staleness/max": step - 1 - min(record["version"] for record in report.records),
-        }
+        report.metrics |= update_metrics(updates, lr)
+        report.metrics["staleness/max"] = step - 1 - min(record["version"] for record in report.records)
         return report
 
     def evaluate(self) -> Report:
@@ -163,13 +159,10 @@ class ImageTrainer(Trainer):
 
     def _minibatches(self, groups: Sequence[Group]) -> list[tuple[Iterable[Rows], int]]:
         """For each update this rank's micro-batches, and how many trained steps they stand for."""
-        scored = {group.order.visit: group for group in groups if group.scored}
-        # Dealt over all ranks' groups, so that the number of ranks does not change a minibatch.
-        visits, optim = sorted(self._ranks.gather(list(scored))), self._config.optim
-        count = min(optim.minibatches, len(visits))
-        shares = [[scored[visit] for visit in visits[index::count] if visit in scored] for index in range(count)]
+        optim, scored = self._config.optim, {group.order.visit: group for group in groups if group.scored}
+        shares = deal_groups(scored, optim.minibatches, self._ranks)
         sizes = [sum(member.sample.steps for group in share for member in group.scored) for share in shares]
-        if count * optim.epochs == 1 or not self._task.remembers_start:
+        if len(shares) * optim.epochs == 1 or not self._task.remembers_start:
             return [
                 (self._rows(share), size)
                 for _ in range(optim.epochs)

@@ -52,7 +52,7 @@ class Group:
                 "ids": trajectory.completion.ids.tolist(),
                 "stop": trajectory.completion.stop,
                 "versions": np.unique(trajectory.completion.versions).tolist(),
-                **{name: value for name, value in vars(trajectory.verdict).items() if value or name == "reward"},
+                **trajectory.verdict.record(),
             }
             for trajectory, text in zip(self.trajectories, self.texts, strict=True)
         ]

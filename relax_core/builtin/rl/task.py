@@ -1,13 +1,11 @@
 """One step of RL: sample, score, estimate advantages, update, and hand the weights to the engine."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 
@@ -38,6 +36,7 @@ from relax_core.rewards.parts import RewardParts
 from relax_core.rewards.scoring import Scoring
 from relax_core.samples import Sample
 from relax_core.trajectory import Trajectory
+from relax_core.updates import deal_groups, update_metrics
 
 Minibatch = Iterable[Sequence[Trajectory]]
 
@@ -192,12 +191,7 @@ class RlTrainer(Trainer):
                     self._version = step
                     self._handover.push(self._policy, self._engine, self._version)
 
-        names = dict.fromkeys(name for update in updates for name in update)
-        report.metrics |= {name: fmean(update[name] for update in updates if name in update) for name in names} | {
-            "lr": lr,
-            "updates/skipped": sum(not math.isfinite(update["grad_norm"]) for update in updates),
-            "time/rollout": self._sampled_at - started,
-        }
+        report.metrics |= update_metrics(updates, lr) | {"time/rollout": self._sampled_at - started}
         if self._filter:
             report.metrics["groups/kept"] = self._ranks.sum({"kept": len(kept)})["kept"]
             report.metrics["groups/sampled"] = len(report.records)
@@ -246,11 +240,7 @@ class RlTrainer(Trainer):
         trajectories = [trajectory for group in scored.values() for trajectory in group]
         dropped = assign_advantages(trajectories, self._estimator, self._rewards.weights, self._ranks)
         scored = {visit: group for visit, group in scored.items() if visit not in dropped}
-
-        # Dealt over all ranks' groups, so that the number of ranks does not change a minibatch.
-        visits = sorted(self._ranks.gather(list(scored)))
-        count = max(1, min(self._config.optim.minibatches, len(visits)))
-        minibatches = [[scored[visit] for visit in visits[index::count] if visit in scored] for index in range(count)]
+        minibatches = deal_groups(scored, self._config.optim.minibatches, self._ranks)
         return [*minibatches] * self._config.optim.epochs
 
     def _update_critic(self, critic: Backend, minibatch: Minibatch, lr: float) -> dict[str, float]:
