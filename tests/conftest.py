@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from relax_core.cli import main
+from relax_core.testing.runs import Run
 from relax_core.testing.tiny import write_tiny_model
 
 # The tests run side by side, and their models are too small to gain from more threads.
@@ -57,29 +58,6 @@ def run_settings(tiny, tmp_path):
         "run.steps=3",
         f"run.dir={tmp_path}/run",
     ]
-
-
-class Run:
-    def __init__(self, folder):
-        self.folder = folder
-        self.metrics = self.lines("metrics.jsonl")
-
-    def lines(self, name):
-        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
-
-    def series(self, name):
-        return [line[name] for line in self.metrics]
-
-    def groups(self, step):
-        return self.lines(f"rollouts/step-{step:06d}.jsonl")
-
-    def untimed(self):
-        return [{name: value for name, value in line.items() if not name.startswith("time/")} for line in self.metrics]
-
-    def weights(self):
-        from safetensors.torch import load_file
-
-        return load_file(self.folder / "model" / "model.safetensors")
 
 
 @pytest.fixture

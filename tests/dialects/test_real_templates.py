@@ -4,8 +4,6 @@ TRL ships models' own templates, and a copy of each with tags added. Relax gets 
 """
 
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -14,14 +12,9 @@ from relax_core import UserError
 from relax_core.config import DataConfig
 from relax_core.data.examples import read_demonstration
 from relax_core.data.tables import open_table
+from relax_core.testing.templates import published_template
 
 TURNS = ["What is 2 + 2?", "4", "Größe? 你好", "Two lines:\n\n- très grand 🙂"]
-
-
-def published(name):
-    spec = find_spec("trl") or pytest.skip("TRL is not installed")
-    path = Path(spec.origin).parent / "chat_templates" / f"{name}.jinja"
-    return path.read_text() if path.exists() else pytest.skip(f"This TRL has no template {name}")
 
 
 @cache
@@ -37,7 +30,7 @@ def assert_equals_tagged(chosen, name, turns, tools=None, parts=False):
     if parts:
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     expected = chosen.tokenizer.apply_chat_template(
-        messages, tools=tools, chat_template=published(f"{name}_training"), return_assistant_tokens_mask=True
+        messages, tools=tools, chat_template=published_template(f"{name}_training"), return_assistant_tokens_mask=True
     )
     [sample] = chosen.samples(*turns, tools=tools)
     assert sample.ids.tolist() == expected["input_ids"]
@@ -53,24 +46,26 @@ def assert_equals_tagged(chosen, name, turns, tools=None, parts=False):
     ],
 )
 def test_the_mask_is_the_tagged_templates(model, name, dialect):
-    chosen = model(published(name))
+    chosen = model(published_template(name))
     assert_equals_tagged(chosen, name, TURNS)
     assert chosen.job.config.dialect["name"] == dialect
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_vl", "qwen3_coder", "llama3_1", "mistral_nemo"])
 def test_so_it_is_with_tools(model, weather, name):
-    assert_equals_tagged(model(published(name)), name, ["Oslo?", weather.call, weather.result, "Wet."], weather.tools)
+    assert_equals_tagged(
+        model(published_template(name)), name, ["Oslo?", weather.call, weather.result, "Wet."], weather.tools
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma3", "llama3_1", "gemma4", "glm4moe"])
 def test_tags_are_read_as_transformers_reads_them(model, name):
-    assert_equals_tagged(model(published(f"{name}_training")), name, TURNS)
+    assert_equals_tagged(model(published_template(f"{name}_training")), name, TURNS)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill"])
 def test_each_thought_follows_the_prompt_that_a_sampler_gets(model, name):
-    chosen = model(published(name))
+    chosen = model(published_template(name))
     turns = ["1", {"content": "2", "reasoning_content": "Hm."}, "3", {"content": "4", "reasoning_content": "So."}]
     for sample, end, thought in zip(chosen.samples(*turns), (1, 3), ("Hm.", "So."), strict=True):
         (_, context), (_, reply) = chosen.runs(sample)
@@ -80,7 +75,7 @@ def test_each_thought_follows_the_prompt_that_a_sampler_gets(model, name):
 
 @pytest.mark.parametrize(("name", "placeholder"), [("qwen3_vl", "<|image_pad|>"), ("smolvlm", "<image>")])
 def test_an_image_is_one_placeholder(model, name, placeholder):
-    chosen = model(published(name))
+    chosen = model(published_template(name))
     [sample] = chosen.samples([{"type": "image", "image": b""}, {"type": "text", "text": placeholder}], placeholder)
     assert sample.ids.tolist().count(chosen.tokenizer.convert_tokens_to_ids(placeholder)) == 1
 
@@ -88,7 +83,7 @@ def test_an_image_is_one_placeholder(model, name, placeholder):
 @pytest.mark.parametrize("name", ["glm4moe", "gptoss"])
 def test_a_reply_without_a_fixed_end_is_refused(model, name):
     with pytest.raises(UserError, match="Cannot tell for sure"):
-        model(published(name)).samples(*TURNS)
+        model(published_template(name)).samples(*TURNS)
 
 
 @pytest.mark.slow

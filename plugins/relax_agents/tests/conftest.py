@@ -3,9 +3,7 @@ import os
 import textwrap
 from contextlib import ExitStack
 from functools import cache
-from importlib.util import find_spec
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +12,8 @@ from relax_agents.testing import staged
 
 from relax_core.cli import main
 from relax_core.data.rows import Row
+from relax_core.testing.runs import Run
+from relax_core.testing.templates import published_template
 from relax_core.testing.tiny import write_tiny_model
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,14 +30,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def published():
-    """A released chat template, from the copies that TRL ships."""
-
-    def read(name):
-        spec = find_spec("trl") or pytest.skip("TRL is not installed")
-        path = Path(spec.origin).parent / "chat_templates" / f"{name}.jinja"
-        return path.read_text() if path.exists() else pytest.skip(f"This TRL has no template {name}")
-
-    return read
+    return published_template
 
 
 @pytest.fixture
@@ -83,19 +76,6 @@ def assert_faithful():
         assert episode.completion.versions.tolist() == [v for s in spans for v in log[sampled.index(s)][1].versions]
 
     return check
-
-
-class Run:
-    def __init__(self, folder):
-        self.folder, self.metrics = folder, self.lines(folder / "metrics.jsonl")
-
-    @staticmethod
-    def lines(path):
-        return [json.loads(line) for line in path.read_text().splitlines()]
-
-    def replies(self, step):
-        groups = self.lines(self.folder / f"rollouts/step-{step:06d}.jsonl")
-        return [reply for group in groups for reply in group["replies"]]
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import json
 import os
 from functools import cache
 from itertools import count
@@ -9,6 +8,7 @@ import torch
 from relax_core.cli import main
 from relax_core.config_parser import load_config
 from relax_core.job import Job
+from relax_core.testing.runs import Run
 
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -49,18 +49,6 @@ def settings(checkpoint, tmp_path):
 @pytest.fixture
 def job_of(settings):
     return lambda *overrides: Job(load_config(None, [*settings, *overrides]))
-
-
-class Run:
-    def __init__(self, folder):
-        self.folder = folder
-        self.metrics = self.lines("metrics.jsonl")
-
-    def lines(self, name):
-        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
-
-    def series(self, name):
-        return [line[name] for line in self.metrics]
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 import os
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 from relax_gemma4.testing import write_gemma
+
+from relax_core.testing.templates import published_template
 
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -19,14 +19,7 @@ def gemma(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def published():
-    """A revision of the released chat template, from the copies that TRL ships."""
-
-    def read(name):
-        spec = find_spec("trl") or pytest.skip("TRL is not installed")
-        path = Path(spec.origin).parent / "chat_templates" / f"{name}.jinja"
-        return path.read_text() if path.exists() else pytest.skip(f"This TRL has no template {name}")
-
-    return read
+    return published_template
 
 
 @pytest.fixture(params=["fsdp", "megatron"])
